@@ -1,0 +1,178 @@
+"""The one interface that models are written against.
+
+Every kernel writes into a buffer it is given, and gives a row the same bits whatever the other
+rows, their number, its place, the thread count, and the slice of output columns or heads that a
+rank holds. Buffers are [rows, width] or [rows, heads, width]; they may be views with any outer
+strides, but the last stride is 1. Unless a kernel says otherwise they are `activation_dtype`.
+A NaN or an infinity spreads through its own row, also across quantized activations, and no other.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from steady_kernels.buffers import Batch, Draws, Rows, Samples, SamplingTables
+from steady_kernels.shapes import AttentionShape, Routing
+from steady_kernels.weights import ExpertWeights, Weight
+
+
+class Packed(Protocol):
+    """Weights or a KV cache, in a layout that only the back end that made them knows."""
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        """All the memory behind it, each piece contiguous: for sizes and checksums."""
+
+
+class Kernels(ABC):
+    name: str
+    device: torch.device
+    activation_dtype: torch.dtype  # never float16
+    block_size: int  # positions in a KV block
+
+    @property
+    @abstractmethod
+    def numerics(self) -> str:
+        """Everything about this back end and device that can change a bit."""
+
+    # Set-up. Weights arrive on the CPU.
+
+    @abstractmethod
+    def pack(self, parts: Sequence[Weight]) -> Packed:
+        """Join weights along their outputs. Parts that cannot be fused are run apart."""
+
+    @abstractmethod
+    def pack_gated(self, gate: Weight, up: Weight) -> Packed: ...
+
+    @abstractmethod
+    def pack_heads(self, values: Tensor) -> Packed:
+        """One float32 matrix a head, [heads, outputs, inputs]."""
+
+    @abstractmethod
+    def pack_experts(self, experts: Iterable[ExpertWeights], first: int = 0) -> Packed:
+        """Experts `first`, `first + 1`, ..., each packed before the next is read."""
+
+    @abstractmethod
+    def kv_block_bytes(self, shape: AttentionShape) -> int: ...
+
+    @abstractmethod
+    def allocate_kv(self, shape: AttentionShape, blocks: int) -> Packed:
+        """One layer's cache. What it holds at first, NaN included, changes no result."""
+
+    @abstractmethod
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """Record the kernel calls that `forward` makes, and return what replays them.
+
+        `forward` may really run meanwhile, so capture with every live count at 0.
+        """
+
+    def host_call(self, call: Callable[[], None]) -> None:
+        """Run `call`, a collective, at this point among the kernels, in replays too."""
+        call()
+
+    # Kernels.
+
+    @abstractmethod
+    def embed(self, table: Packed, ids: Tensor, out: Tensor, rows: Rows) -> None:
+        """out = rows `ids` of one weight from `pack`, so a tied head shares it. Any float out."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Packed, out: Tensor, rows: Rows) -> None:
+        """out = x @ weight.T + bias. `out` may be float32."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, weight: Packed, out: Tensor, rows: Rows) -> None:
+        """out = silu(gate x) * up x."""
+
+    @abstractmethod
+    def head_linear(self, x: Tensor, weight: Packed, out: Tensor, rows: Rows) -> None:
+        """out[:, h] = x[:, h] @ weight[h].T."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Rows) -> None:
+        """Normalize the last axis. `weight` is float32, `x` may be, and `out` may be `x`."""
+
+    @abstractmethod
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Rows
+    ) -> None:
+        """residual += x, in float32; out = rms_norm(residual). `out` may be `x`."""
+
+    @abstractmethod
+    def copy(self, x: Tensor, out: Tensor, rows: Rows, index: Tensor | None = None) -> None:
+        """out[r] = x[index[r]], or x[r], in one dtype."""
+
+    @abstractmethod
+    def rope_and_cache(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        angles: Tensor,
+        cache: Packed,
+        shape: AttentionShape,
+        batch: Batch,
+    ) -> None:
+        """Turn q in place, and write turned k and v to the cache. `v` is None when latent.
+
+        All are [tokens, heads, dim]. `angles` is float32 [context, rope_dim]: the cosine of each
+        pair, then the sine of each.
+        """
+
+    @abstractmethod
+    def attention(
+        self, q: Tensor, cache: Packed, shape: AttentionShape, batch: Batch, out: Tensor
+    ) -> None:
+        """Causal attention over the cache, into [tokens, heads, value_dim]."""
+
+    @abstractmethod
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        rows: Rows,
+    ) -> None:
+        """From float32 logits, int32 ids and float32 weights, [rows, top_k], best first.
+
+        A row that is not finite still gets valid ids, and NaN weights.
+        """
+
+    @abstractmethod
+    def run_experts(
+        self, x: Tensor, experts: Packed, expert_ids: Tensor, out: Tensor, rows: Rows
+    ) -> None:
+        """out[r, j] = expert expert_ids[r, j] of x[r]; all-zero bytes if another rank has it."""
+
+    @abstractmethod
+    def combine_experts(
+        self, parts: Tensor, expert_weights: Tensor, shared: Tensor | None, out: Tensor, rows: Rows
+    ) -> None:
+        """out = the sum of parts[:, j] * expert_weights[:, j] in order of j, then `shared`."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, tables: SamplingTables, draws: Draws, out: Samples) -> None:
+        """Choose a token from each row of float32 logits, which it may overwrite.
+
+        `logits` is a view without the vocabulary's padding. For each row:
+
+        1. A NaN or +inf is NOT_FINITE. Logprobs and the hash are of the logits as they came.
+           The hash is the wrapping 32-bit sum over ids of mix(bits(logit) + id * 0x9E3779B9),
+           where mix is MurmurHash3's 32-bit finalizer. A forced row ends here.
+        2. Add the logit bias. Ids in history[:position] are divided by the repetition penalty if
+           positive, else multiplied. Ids in history[prompt_length:position] lose
+           presence + frequency * count.
+        3. Ban masked ids and early stop ids. If every logit is now -inf: NOTHING_ALLOWED.
+        4. Greedy takes the largest. Otherwise z = (logit - largest) / temperature. Keep the
+           top_k best; of those, the fewest best whose share of their mass reaches top_p; of
+           those, the ones with exp(z) >= min_p.
+        5. Take the largest z - log(-log(u)), with u = ((w >> 9) + 0.5) / 2 ** 23, where w is word
+           id % 4 of Philox4x32-10 with key `seed` and counter (id // 4, position, choice, 0).
+
+        Every tie goes to the lower id.
+        """

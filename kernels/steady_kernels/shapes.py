@@ -1,0 +1,95 @@
+"""What a kernel works on, as plain numbers. No torch, so configs can be read without it."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Encoding(Enum):
+    """How one weight element is stored."""
+
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    INT4 = "int4"
+    INT8 = "int8"
+    FP8 = "fp8"  # e4m3fn
+
+    @property
+    def bits(self) -> int:
+        return {"float32": 32, "bfloat16": 16, "float16": 16, "int4": 4}.get(self.value, 8)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.bits <= 8
+
+
+class Inputs(Enum):
+    """The activations a checkpoint was made for. A back end may always be more exact."""
+
+    FLOAT = "float"
+    INT8 = "int8"
+    FP8 = "fp8"
+
+
+@dataclass(frozen=True)
+class WeightShape:
+    """Everything about a weight that can select a code path."""
+
+    outputs: int
+    inputs: int
+    encoding: Encoding
+    group: int = 0  # inputs that share a scale; 0 when unquantized
+    has_zeros: bool = False
+    permuted: bool = False
+    has_bias: bool = False
+    activations: Inputs = Inputs.FLOAT
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One layer's attention. Query head h reads KV head h // (heads // kv_heads)."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    rope_dim: int  # rope turns the last rope_dim values of each head
+    scale: float
+    rope_adjacent: bool = False  # pairs (2i, 2i + 1), not (i, i + rope_dim / 2)
+    window: int = 0  # position i sees j > i - window; 0 is no window
+    latent: bool = False  # MLA: a value is the first value_dim entries of its key
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token picks its experts. Every tie goes to the lower index.
+
+    Scores are a softmax or a sigmoid of the router's logits. Experts form `groups` contiguous
+    groups, each ranked by the sum of its best `group_score_terms` biased scores; the best
+    `kept_groups` stay. The `top_k` best biased scores win. Their weights are the scores without
+    the bias, divided by their sum if `normalize`, times `scale`.
+    """
+
+    experts: int
+    top_k: int
+    sigmoid: bool = False
+    groups: int = 1
+    kept_groups: int = 1
+    group_score_terms: int = 1
+    normalize: bool = True
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class ModelShapes:
+    """The distinct shapes that a model runs, for checking kernels at them."""
+
+    hidden: int
+    vocab: int
+    linears: frozenset[WeightShape]
+    gated: frozenset[WeightShape]  # the shape of gate; up is the same
+    attention: frozenset[AttentionShape]
+    embedding: WeightShape
+    head_linears: frozenset[tuple[int, int, int]] = frozenset()  # heads, outputs, inputs
+    experts: frozenset[tuple[WeightShape, WeightShape]] = frozenset()  # gate, down
+    routing: Routing | None = None

@@ -1,0 +1,86 @@
+"""The in-memory weights that every checkpoint format decodes to and every back end packs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from steady_kernels.shapes import Encoding, Inputs, WeightShape
+
+FLOAT_ENCODINGS = {
+    torch.float32: Encoding.FLOAT32,
+    torch.bfloat16: Encoding.BFLOAT16,
+    torch.float16: Encoding.FLOAT16,
+}
+
+
+@dataclass(frozen=True)
+class DenseWeight:
+    """y = x @ values.T + bias."""
+
+    values: Tensor  # [N, K] float32, bfloat16 or float16
+    bias: Tensor | None = None  # [N] float32
+
+    @property
+    def shape(self) -> WeightShape:
+        outputs, inputs = self.values.shape
+        encoding = FLOAT_ENCODINGS[self.values.dtype]
+        return WeightShape(outputs, inputs, encoding, has_bias=self.bias is not None)
+
+    def dequantize(self) -> Tensor:
+        return self.values.float()
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """W[n, permutation[k]] = (codes[n, k] - zeros[n, k // group]) * scales[n, k // group].
+
+    FP8 codes are e4m3fn bytes and have no zeros. The last group may be short.
+    """
+
+    encoding: Encoding
+    codes: Tensor  # [N, K] uint8, one code a byte: it lives only until it is packed
+    scales: Tensor  # [N, ceil(K / group)] float32, of either sign
+    group: int
+    zeros: Tensor | None = None  # like scales, uint8; None means 2 ** (bits - 1)
+    permutation: Tensor | None = None  # [K] int32: the input that column k multiplies
+    bias: Tensor | None = None  # [N] float32
+    activations: Inputs = Inputs.FLOAT
+
+    @property
+    def shape(self) -> WeightShape:
+        outputs, inputs = self.codes.shape
+        return WeightShape(
+            outputs,
+            inputs,
+            self.encoding,
+            self.group,
+            has_zeros=self.zeros is not None,
+            permuted=self.permutation is not None,
+            has_bias=self.bias is not None,
+            activations=self.activations,
+        )
+
+    def dequantize(self) -> Tensor:
+        """The float32 matrix, with its columns in the inputs' order."""
+        group_of = torch.arange(self.codes.shape[1], device=self.codes.device) // self.group
+        if self.encoding is Encoding.FP8:
+            values = self.codes.view(torch.float8_e4m3fn).float()
+        elif self.zeros is None:
+            values = self.codes.float() - 2 ** (self.encoding.bits - 1)
+        else:
+            values = self.codes.float() - self.zeros[:, group_of]
+        values *= self.scales[:, group_of]
+        return values if self.permutation is None else values[:, self.permutation.argsort()]
+
+
+Weight = DenseWeight | QuantizedWeight
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """down(silu(gate x) * up x). Each of the three, in each expert, may have its own format."""
+
+    gate: Weight
+    up: Weight
+    down: Weight

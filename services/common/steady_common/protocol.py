@@ -1,0 +1,7 @@
+"""Numbers that the services must agree on."""
+
+PROTOCOL_VERSION = 1
+
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_IDS = 256  # the caller's and the model's together
+MAX_TOP_LOGPROBS = 20
