@@ -1,0 +1,40 @@
+"""The tokenizer service's flags."""
+
+from dataclasses import dataclass
+
+from steady_common.settings import ModelSettings, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(ModelSettings):
+    host: str = flag("127.0.0.1", "address that both public doors listen on")
+    port: int = flag(8000, "port of the OpenAI-compatible HTTP door", low=0, high=65535)
+    grpc_port: int = flag(50051, "port of the gRPC door", low=0, high=65535)
+    api_key: tuple[str, ...] = flag((), "keys that callers must give one of", secret=True)
+    tls_cert: str | None = flag(None, "certificate for both doors", aliases=("--ssl-certfile",))
+    tls_key: str | None = flag(None, "its private key", aliases=("--ssl-keyfile",))
+    max_connection_age: float = flag(
+        300.0, "seconds after which a gRPC client is asked to dial again (0: never)", low=0
+    )
+
+    chat_template: str | None = flag(None, "a Jinja template, or its file, in place of the model's")
+    tool_call_parser: str | None = flag(None, "how tool calls are written (default: detected)")
+    reasoning_parser: str | None = flag(None, "how reasoning is written (default: detected)")
+
+    default_max_tokens: int = flag(4096, "the budget of a request that gives none", low=1)
+    loop_tokens: int = flag(512, "end an exact loop of this many tokens (0: never)", low=0)
+    progress_timeout: float = flag(
+        600.0, "seconds without any progress after which a request fails", low=0.1
+    )
+    scheduler_timeout: float = flag(
+        10.0, "seconds of silence after which a scheduler counts as dead", low=2
+    )
+    slow_reader_timeout: float = flag(
+        60.0, "seconds a client may leave its stream unread before it is dropped", low=0.1
+    )
+    max_open_requests: int = flag(8192, "most requests that this replica holds at once", low=1)
+
+    redis_url: str | None = flag(
+        None, "Redis for request records (default: keep them in this process)", secret=True
+    )
+    record_ttl: float = flag(900.0, "seconds a request's record outlives its last use", low=1)
