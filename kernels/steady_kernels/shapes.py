@@ -43,6 +43,7 @@ class WeightShape:
     permuted: bool = False
     has_bias: bool = False
     activations: Inputs = Inputs.FLOAT
+    short_scales: bool = False  # bfloat16 holds every scale exactly
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The in-memory weights that every checkpoint format decodes to and every back end packs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ class QuantizedWeight:
     bias: Tensor | None = None  # [N] float32
     activations: Inputs = Inputs.FLOAT
 
-    @property
+    @cached_property
     def shape(self) -> WeightShape:
         outputs, inputs = self.codes.shape
         return WeightShape(
@@ -59,6 +60,7 @@ class QuantizedWeight:
             permuted=self.permutation is not None,
             has_bias=self.bias is not None,
             activations=self.activations,
+            short_scales=torch.equal(self.scales, self.scales.bfloat16().float()),
         )
 
     def dequantize(self) -> Tensor:

@@ -1,0 +1,53 @@
+"""Checks a back end, on its own device, against the reference and for invariance.
+
+A worker runs these at its model's shapes before it takes work; the tests run them at odd ones.
+"""
+
+from steady_kernels.checks.attention import check_attention
+from steady_kernels.checks.experts import check_experts, check_routing
+from steady_kernels.checks.harness import KernelFault
+from steady_kernels.checks.matmul import (
+    check_embed,
+    check_gated_linear,
+    check_head_linear,
+    check_linear,
+)
+from steady_kernels.checks.rowwise import check_copy, check_norms
+from steady_kernels.checks.sampler import check_sampler
+from steady_kernels.interface import Kernels
+from steady_kernels.shapes import ModelShapes
+
+__all__ = [
+    "KernelFault",
+    "check_attention",
+    "check_copy",
+    "check_embed",
+    "check_experts",
+    "check_gated_linear",
+    "check_head_linear",
+    "check_kernels",
+    "check_linear",
+    "check_norms",
+    "check_routing",
+    "check_sampler",
+]
+
+
+def check_kernels(kernels: Kernels, shapes: ModelShapes) -> None:
+    """Raise KernelFault, naming the kernel, unless every one that the model uses is right."""
+    check_embed(kernels, shapes.embedding)
+    check_norms(kernels, shapes.hidden)
+    check_copy(kernels, shapes.hidden)
+    for weight in shapes.linears:
+        check_linear(kernels, weight)
+    for weight in shapes.gated:
+        check_gated_linear(kernels, weight)
+    for attention in shapes.attention:
+        check_attention(kernels, attention)
+    for heads, outputs, inputs in shapes.head_linears:
+        check_head_linear(kernels, heads, outputs, inputs)
+    for gate, down in shapes.experts:
+        check_experts(kernels, gate, down)
+    if shapes.routing is not None:
+        check_routing(kernels, shapes.routing, shapes.hidden)
+    check_sampler(kernels, shapes.vocab)
