@@ -1,11 +1,58 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# The default model is served as int8. Another is served as it is stored, unless ARGS says otherwise.
+ARGS ?= $(if $(filter file,$(origin MODEL)),--quantization int8)
+
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip
+INSTALL := $(PIP) install --quiet --constraint constraints.txt
+export PATH := $(BIN):$(PATH)
+
+.PHONY: serve install kernels test test-slow lint format redis protos
+
+serve: install
+	$(BIN)/steady serve $(MODEL) $(ARGS)
+
+install: .venv/installed kernels
+
+test: install .venv/group-test redis lint
+	$(BIN)/pytest -m "not slow"
+
+test-slow: install .venv/group-test redis
+	$(BIN)/pytest -m slow --timeout 3600
+
+lint: .venv/group-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+
+format: .venv/group-test
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+redis:
+	@command -v redis-server >/dev/null || scripts/install-redis
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) install --quiet "pip>=25.1"
+	scripts/install-torch $(BIN)/python
+	$(INSTALL) --group build
+	STEADY_BUILD_CPU=0 $(INSTALL) --no-build-isolation --editable ".[worker]"
+	touch $@
+
+.venv/group-%: .venv/installed
+	$(INSTALL) --group $*
+	touch $@
+
 protos: build/protoc/ready
-	flock build/protoc/ready sh -c 'PATH=$(CURDIR)/build/protoc/bin:$$PATH python -m grpc_tools.protoc -Iprotos \
-	  --python_out=protos --grpc_python_out=protos --mypy_out=quiet:protos $$(find protos -name "*.proto")'
+	PATH=$(CURDIR)/build/protoc/bin:$$PATH python -m grpc_tools.protoc -Iprotos --python_out=protos \
+	  --grpc_python_out=protos --mypy_out=quiet:protos $$(find protos -name "*.proto")
 
 # The oldest grpcio and protobuf that pyproject.toml allows: stubs work on newer ones, not older.
 build/protoc/ready:
-	python3 -m venv build/protoc
-	build/protoc/bin/pip install -q grpcio-tools==1.76.0 protobuf==6.31.1 mypy-protobuf==3.6.0
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.76.0 protobuf==6.31.1 mypy-protobuf==3.6.0
 	touch $@
-
-.PHONY: protos
