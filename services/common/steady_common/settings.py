@@ -26,9 +26,8 @@ def flag(default: Any, help: str, **details: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings:
-    health_port: int | None = flag(
-        None, "port for keyless gRPC health checks, on every interface", low=0, high=65535
-    )
+    health_host: str = flag("127.0.0.1", "address for keyless gRPC health checks")
+    health_port: int | None = flag(None, "their port (default: none)", low=0, high=65535)
     log_level: str = flag("info", "how much to log", choices=("debug", "info", "warning", "error"))
     drain_seconds: float = flag(30.0, "how long open work may go on after SIGTERM", low=0)
     inner_secret: str | None = flag(None, "secret that the services share", secret=True)

@@ -1,0 +1,5 @@
+import sys
+
+from steady_cli.main import main
+
+sys.exit(main())

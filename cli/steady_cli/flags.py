@@ -1,0 +1,214 @@
+"""Turns settings dataclasses into flags and environment variables, and back."""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from steady_common.settings import Flag
+
+TRUTH = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+# For a Service called steady, Kubernetes sets STEADY_PORT=tcp://10.0.0.1:8000 in every pod.
+SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+# Lengths as vLLM's users write them: 8k is 8,000 and 8K is 8,192.
+SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes `_` for `-` in flags, guesses no abbreviation, and keeps its errors to one line."""
+
+    def __init__(self, **details: Any) -> None:
+        super().__init__(allow_abbrev=False, **details)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = self.parse_known_args([_with_dashes(a) for a in args], namespace)
+        if unknown:
+            self.error(self._describe(unknown))
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+    def _describe(self, unknown: list[str]) -> str:
+        # Values are not repeated: one may be a key.
+        names = [argument.partition("=")[0] for argument in unknown if argument.startswith("-")]
+        if not names:
+            return "too many arguments"
+        close = difflib.get_close_matches(names[0], self._option_string_actions, 1, 0.8)
+        return f"unknown flag {names[0]}" + (f"; did you mean {close[0]}?" if close else "")
+
+
+def _with_dashes(argument: str) -> str:
+    return re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), argument)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One field of a settings class."""
+
+    name: str
+    kind: type  # str, int, float, bool, or tuple for several strings
+    default: Any
+    spec: Flag
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"STEADY_{self.name.upper()}"
+
+    def convert(self, text: str) -> Any:
+        """One value, checked."""
+        if self.kind is bool:
+            if text.lower() not in TRUTH:
+                raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
+            return TRUTH[text.lower()]
+        if self.kind in (int, float):
+            return self._number(text)
+        if not text.strip():
+            raise argparse.ArgumentTypeError("must not be empty")
+        if self.spec.choices:
+            if text.lower() not in self.spec.choices:
+                choices = ", ".join(self.spec.choices)
+                raise argparse.ArgumentTypeError(f"must be one of {choices}, not {text!r}")
+            return text.lower()
+        return text
+
+    def from_environment(self, environment: Mapping[str, str]) -> Any:
+        """None if it is unset or empty."""
+        text = environment.get(self.variable, "").strip()
+        if not text or (self.kind is int and SERVICE_LINK.match(text)):
+            return None
+        if self.kind is tuple:
+            return tuple(self.convert(item) for item in _split(text))
+        return self.convert(text)
+
+    def _number(self, text: str) -> float:
+        try:
+            if self.kind is int and text[-1:] in SUFFIXES:
+                value = int(text[:-1]) * SUFFIXES[text[-1]]
+            else:
+                value = self.kind(text)
+            finite = math.isfinite(value)
+        except (ValueError, OverflowError):
+            finite = False
+        if not finite:
+            wanted = "a whole number" if self.kind is int else "a finite number"
+            raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+        if self.spec.low is not None and value < self.spec.low:
+            raise argparse.ArgumentTypeError(f"must be at least {self.spec.low}, not {text}")
+        if self.spec.high is not None and value > self.spec.high:
+            raise argparse.ArgumentTypeError(f"must be at most {self.spec.high}, not {text}")
+        return value
+
+
+def _split(text: str) -> list[str]:
+    """A list separated by commas, or in JSON when an item holds one."""
+    if not re.match(r'\[\s*"', text):
+        return [item.strip() for item in text.split(",")]
+    try:
+        return [str(item) for item in json.loads(text)]
+    except ValueError:
+        raise argparse.ArgumentTypeError("is not a valid JSON list") from None
+
+
+def options_of(*settings_classes: Any) -> list[Option]:
+    """Each field once, however many of the classes have it."""
+    options = {}
+    for settings_class in settings_classes:
+        hints = typing.get_type_hints(settings_class)
+        for field in dataclasses.fields(settings_class):
+            hint = hints[field.name]
+            if isinstance(hint, types.UnionType):
+                hint = typing.get_args(hint)[0]
+            kind = typing.get_origin(hint) or hint
+            options[field.name] = Option(field.name, kind, field.default, field.metadata["flag"])
+    return list(options.values())
+
+
+def add_options(parser: argparse.ArgumentParser, options: Iterable[Option], title: str) -> None:
+    parser.usage = parser.usage or "%(prog)s [flags]"
+    parser.epilog = "Every flag has an environment variable: --a-flag is STEADY_A_FLAG."
+    group = parser.add_argument_group(title)
+    for option in options:
+        names = (option.flag, *option.spec.aliases)
+        details: dict[str, Any] = {"dest": option.name, "default": None, "help": _help(option)}
+        if option.kind is bool:
+            group.add_argument(*names, action="store_true", **details)
+            details["help"] = argparse.SUPPRESS
+            group.add_argument(f"--no-{option.flag[2:]}", action="store_false", **details)
+            continue
+        if option.kind is tuple:
+            details |= {"nargs": "+", "action": "extend"}
+        group.add_argument(*names, type=option.convert, metavar=_placeholder(option), **details)
+        if option.name == "model":
+            parser.usage = "%(prog)s MODEL [flags]"
+            parser.add_argument("positional_model", nargs="?", help=argparse.SUPPRESS)
+
+
+def _placeholder(option: Option) -> str:
+    if option.spec.choices:
+        return "|".join(option.spec.choices)
+    return {int: "N", float: "X"}.get(option.kind) or option.name.rpartition("_")[2].upper()
+
+
+def _help(option: Option) -> str:
+    text, default = option.spec.help, option.default
+    if default not in (None, "", ()) and option.kind is not bool:
+        text += f" (default: {' '.join(default) if option.kind is tuple else default})"
+    return text.replace("%", "%%")
+
+
+def given_values(args: argparse.Namespace, options: Sequence[Option]) -> dict[str, Any]:
+    """What the flags say, or failing that the environment. Defaults are left out."""
+    from steady_common.errors import StartupError
+
+    flags = dict(vars(args))
+    if model := flags.get("positional_model"):
+        if flags["model"] not in (None, model):
+            raise StartupError("two models are named: give MODEL or --model, not both")
+        flags["model"] = model
+    values = {}
+    for option in options:
+        value = flags.get(option.name)
+        if value is None:
+            try:
+                value = option.from_environment(os.environ)
+            except argparse.ArgumentTypeError as error:
+                raise StartupError(f"{option.variable} {error}") from None
+        if value is not None:
+            values[option.name] = tuple(value) if option.kind is tuple else value
+    if "model" in flags and "model" not in values:
+        raise StartupError("name a model, ahead of the flags: a Hugging Face name or a folder")
+    return values
+
+
+def spell_out(
+    values: Mapping[str, Any], options: Iterable[Option]
+) -> tuple[list[str], dict[str, str]]:
+    """The flags that give these values. Secrets go in variables, which `ps` does not show."""
+    arguments, variables = [], {}
+    for option in options:
+        if (value := values.get(option.name)) is None:
+            continue
+        if option.spec.secret:
+            variables[option.variable] = json.dumps(value) if option.kind is tuple else str(value)
+        elif option.kind is bool:
+            arguments.append(option.flag if value else f"--no-{option.flag[2:]}")
+        else:
+            items = value if option.kind is tuple else [value]
+            arguments += [f"{option.flag}={item}" for item in items]
+    return arguments, variables
