@@ -1,0 +1,1 @@
+"""`steady serve`: the three services on one host, under a supervisor."""

@@ -1,0 +1,157 @@
+"""From the flags of `steady serve` to the command line of each child."""
+
+import logging
+import os
+import secrets
+import socket
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from steady_cli import flags
+from steady_cli.probe import dial_address
+from steady_cli.serve.child import Child
+from steady_cli.services import SCHEDULER, TOKENIZER, WORKER, Service
+from steady_common.errors import StartupError
+from steady_common.rpc import join_address
+from steady_common.settings import flag
+from steady_tokenizer.settings import TokenizerSettings
+
+log = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+# Settings that `steady serve` chooses itself.
+MANAGED = (
+    "scheduler",
+    "scheduler_host",
+    "scheduler_port",
+    "inner_secret",
+    "inner_secret_file",
+    "inner_tls_cert",
+    "inner_tls_key",
+    "inner_tls_ca",
+    "workers_on_host",
+    "worker_index",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings:
+    workers: int = flag(
+        1,
+        "copies of the model, which share this host's cores, memory and GPUs",
+        aliases=("--data-parallel-size", "--dp", "--dp-size", "-dp"),
+        low=1,
+        high=256,
+    )
+
+
+@dataclass(frozen=True)
+class Launch:
+    stages: list[list[Child]]  # in the order that they are drained
+    doors: TokenizerSettings | None
+    drain_seconds: float
+
+    @property
+    def children(self) -> list[Child]:
+        return [child for stage in self.stages for child in stage]
+
+
+class Ports(ExitStack):
+    """Picks ports that stay their owner's while it restarts."""
+
+    def reserve(self, host: str = LOOPBACK, port: int = 0) -> int:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        holder = self.enter_context(socket.socket(family))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, port))
+        port = holder.getsockname()[1]
+        # Linux lets a child listen on a port that we hold, and gives it to nobody who asks for
+        # any free one. Other systems would refuse the child.
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+    def reserve_public(self, host: str, port: int, flag_name: str) -> int:
+        try:
+            return self.reserve(host, port)
+        except (OSError, UnicodeError, TypeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise StartupError(
+                f"cannot listen on {join_address(host, port)} ({reason}): "
+                f"give another {flag_name} or --host"
+            ) from error
+
+
+def make(given: dict[str, Any], ports: Ports) -> Launch:
+    scheduler_port = ports.reserve()
+    shared = given | {
+        "scheduler": (join_address(LOOPBACK, scheduler_port),),
+        "scheduler_host": LOOPBACK,
+        "scheduler_port": scheduler_port,
+        "inner_secret": secrets.token_urlsafe(32),
+    }
+
+    def inner() -> dict[str, Any]:
+        return shared | {"health_host": LOOPBACK, "health_port": ports.reserve()}
+
+    count = given.get("workers", ServeSettings.workers)
+    workers = [_child(WORKER, _worker(inner(), index, count, ports)) for index in range(count)]
+    drain_seconds = given.get("drain_seconds", TokenizerSettings.drain_seconds)
+    if given.get("node_rank", 0) > 0:
+        return Launch([workers], None, drain_seconds)
+
+    front = shared | _public_ports(given, ports)
+    doors = TokenizerSettings(
+        **{o.name: front[o.name] for o in TOKENIZER.options if o.name in front}
+    )
+    stages = [[_child(TOKENIZER, front)], workers, [_child(SCHEDULER, inner())]]
+    return Launch(stages, doors, drain_seconds)
+
+
+def _worker(values: dict[str, Any], index: int, count: int, ports: Ports) -> dict[str, Any]:
+    # The ranks of each copy meet at a port of their own. Across hosts, all must guess the same.
+    if values.get("nnodes", 1) > 1 or "master_port" in values:
+        master_port = values.get("master_port", WORKER.settings_class.master_port) + index
+    else:
+        master_port = ports.reserve()
+    return values | {"workers_on_host": count, "worker_index": index, "master_port": master_port}
+
+
+def _public_ports(given: dict[str, Any], ports: Ports) -> dict[str, Any]:
+    def chosen(name: str) -> Any:
+        return given.get(name, getattr(TokenizerSettings, name))
+
+    host, health_host = chosen("host"), chosen("health_host")
+    port = ports.reserve_public(host, chosen("port"), "--port")
+    try:
+        grpc_port = ports.reserve_public(host, chosen("grpc_port"), "--grpc-port")
+    except StartupError:
+        if "grpc_port" in given:
+            raise
+        grpc_port = ports.reserve_public(host, 0, "--grpc-port")
+        log.warning("port %d is in use, so gRPC takes %d", chosen("grpc_port"), grpc_port)
+    health_port = ports.reserve_public(health_host, chosen("health_port") or 0, "--health-port")
+    if len({port, grpc_port, health_port}) < 3:
+        raise StartupError("--port, --grpc-port and --health-port must differ")
+    return {
+        "port": port,
+        "grpc_port": grpc_port,
+        "health_host": health_host,
+        "health_port": health_port,
+    }
+
+
+def _child(service: Service, values: dict[str, Any]) -> Child:
+    arguments, variables = flags.spell_out(values, service.options)
+    # The variables were read already. Passed on, they would undo our choices and spread keys.
+    ours = {option.variable for each in (TOKENIZER, SCHEDULER, WORKER) for option in each.options}
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    return Child(
+        service.label(values),
+        # -P: a file in the current folder must not stand in for a module.
+        [sys.executable, "-P", "-m", "steady_cli", service.name, *arguments],
+        environment | variables,
+        dial_address(values["health_host"], values["health_port"]),
+    )
