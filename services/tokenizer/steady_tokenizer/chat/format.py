@@ -1,0 +1,118 @@
+"""How one model talks: conversations in, and reasoning, text and tool calls out."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from itertools import takewhile
+
+from steady_common.errors import RequestError
+from steady_common.model_files import ModelFiles
+from steady_tokenizer.chat.control_tokens import ControlTokens, unmarked
+from steady_tokenizer.chat.template import ChatTemplate, find_templates
+from steady_tokenizer.constraints import Grammars
+from steady_tokenizer.parsers.formats import HERMES, choose_reasoning, choose_tool_format
+from steady_tokenizer.parsers.output import OutputParser
+from steady_tokenizer.parsers.turn import Phase, Turn, forces_call
+from steady_tokenizer.settings import TokenizerSettings
+from steady_tokenizer.vocabulary import Vocabulary
+from steadyserve.v1.generation_pb2 import TOOL_CHOICE_NONE, Chat, Constraint
+
+log = logging.getLogger(__name__)
+
+_TAIL_TOKENS = 32
+
+
+class ChatFormat:
+    """Safe to call from any thread."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        templates: dict[str, str],
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._controls = ControlTokens(vocabulary.tokenizer)
+        self._grammars = Grammars(vocabulary)
+        sources = "".join(templates.values())
+        self.tool_format = choose_tool_format(tool_call_parser, sources)
+        self.reasoning = choose_reasoning(reasoning_parser, sources)
+        short_ids = self.tool_format is not None and self.tool_format.short_ids
+        self._templates = {
+            name: ChatTemplate(source, vocabulary.config, self._controls, short_ids)
+            for name, source in templates.items()
+        }
+        self.has_template = bool(templates)
+        if self.tool_format and not any(t.shows_tools for t in self._templates.values()):
+            log.warning(
+                "the chat template does not show tools to the model: callers must describe them "
+                "in a message, unless --chat-template gives one that does"
+            )
+
+    @classmethod
+    def load(
+        cls, files: ModelFiles, vocabulary: Vocabulary, settings: TokenizerSettings
+    ) -> "ChatFormat":
+        templates = find_templates(files, vocabulary.config, settings.chat_template)
+        return cls(vocabulary, templates, settings.tool_call_parser, settings.reasoning_parser)
+
+    def render(self, chat: Chat) -> str:
+        return unmarked(self._render(chat))
+
+    def encode(self, chat: Chat) -> list[int]:
+        return self._controls.encode(self._render(chat))
+
+    def grammar(self, constraint: Constraint, chat: Chat | None, prompt_ids: Sequence[int]) -> str:
+        """What the worker must hold the output to, or "". It refuses what cannot be honoured."""
+        if chat is None:
+            return self._grammars.build(constraint)
+        return self._grammars.build(constraint, self._turn(chat, prompt_ids))
+
+    def parser(self, chat: Chat, prompt_ids: Sequence[int], call_seed: str) -> OutputParser | None:
+        """A parser for one choice, or None if its output is plain text. It reads no message."""
+        turn = self._turn(chat, prompt_ids)
+        if turn.tool_format is None and turn.phase is Phase.OVER:
+            return None
+        if turn.tool_format is not None:
+            # The prompt is in it, so a conversation with a fixed seed repeats no id.
+            call_seed += hashlib.sha256(str(list(prompt_ids)).encode()).hexdigest()
+        return OutputParser(turn, call_seed)
+
+    def _render(self, chat: Chat) -> str:
+        if not self.has_template:
+            raise RequestError(
+                "this model has no chat template: send a plain prompt, or start the server with "
+                "--chat-template",
+                param="messages",
+            )
+        for_tools = self._templates.get("tool_use") if chat.tools else None
+        return (for_tools or self._templates["default"]).render(chat)
+
+    def _turn(self, chat: Chat, prompt_ids: Sequence[int]) -> Turn:
+        tool_format = None
+        if chat.tools and chat.tool_choice != TOOL_CHOICE_NONE:
+            tool_format = self.tool_format or HERMES
+            if self.tool_format is None and not forces_call(chat):
+                raise RequestError(
+                    "this model's chat template has no known way to call tools: set tool_choice "
+                    "to required or to a function, or start the server with --chat-template or "
+                    "--tool-call-parser",
+                    param="tool_choice",
+                )
+        return Turn(chat, tool_format, self.reasoning, self._phase(chat, prompt_ids))
+
+    def _phase(self, chat: Chat, prompt_ids: Sequence[int]) -> Phase:
+        """Where the prompt leaves the model's reasoning."""
+        if (tags := self.reasoning) is None:
+            return Phase.OVER
+        if chat.continue_final_message:
+            tag_ids = set(map(self._vocabulary.tokenizer.token_to_id, tags))
+            turn_starts = self._controls.ids - tag_ids
+            last_turn = list(takewhile(lambda i: i not in turn_starts, reversed(prompt_ids)))
+            text = self._vocabulary.decode(last_turn[::-1])
+            return Phase.OPEN if text.rfind(tags.open) > text.rfind(tags.close) else Phase.OVER
+        tail = self._vocabulary.decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(tags.open):
+            return Phase.OPEN
+        return Phase.OVER if tail.endswith(tags.close) else Phase.MAY_OPEN

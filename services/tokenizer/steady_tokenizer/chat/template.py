@@ -1,0 +1,118 @@
+"""A model's chat template: where it is found, what it wants, and the text that it makes."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from steady_common.errors import RequestError, StartupError
+from steady_common.model_files import ModelFiles, read_text
+from steady_tokenizer.chat.control_tokens import ControlTokens, unmarked
+from steady_tokenizer.chat.conversation import Habits, template_variables
+from steady_tokenizer.chat.sandbox import Template
+from steadyserve.v1.generation_pb2 import Chat, ChatMessage, Tool, ToolCall
+
+_END_OF_MESSAGE = "\udc82"  # like the marks of control tokens, it is in no caller's string
+_CALL = ToolCall(id="123456789", name="f", arguments='{"probe": "x"}')
+_CHAT_WITH_CALL = Chat(
+    messages=[
+        ChatMessage(role="user", content="x"),
+        ChatMessage(role="assistant", tool_calls=[_CALL]),
+    ],
+    tools=[Tool(name="f", description="x", parameters_json='{"type": "object", "properties": {}}')],
+)
+
+
+def find_templates(
+    files: ModelFiles, config: dict[str, Any], override: str | None
+) -> dict[str, str]:
+    """Sources by name. "default" serves every chat, unless there is a "tool_use" and tools."""
+    if override is not None:
+        if os.path.isfile(path := os.path.expanduser(override)):
+            return {"default": read_text(Path(path))}
+        if "{{" not in override and "{%" not in override:
+            raise StartupError(f"--chat-template {override!r} is neither a file nor a template")
+        return {"default": override}
+    found = (
+        files.read_text("chat_template.jinja")
+        or config.get("chat_template")
+        or files.read_json("chat_template.json").get("chat_template")
+    )
+    if not found:
+        return {}
+    if isinstance(found, str):
+        return {"default": found}
+    try:
+        named = found if isinstance(found, dict) else {e["name"]: e["template"] for e in found}
+        return {"default": named["default"], "tool_use": named.get("tool_use", named["default"])}
+    except (KeyError, TypeError) as error:
+        raise StartupError(
+            f"{files.name} has no default chat template: choose one with --chat-template"
+        ) from error
+
+
+class ChatTemplate:
+    def __init__(
+        self, source: str, config: dict[str, Any], controls: ControlTokens, short_call_ids: bool
+    ) -> None:
+        try:
+            self._template = Template(source, controls.mark)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            line = getattr(error, "lineno", "?")
+            raise StartupError(
+                f"the chat template is not valid Jinja (line {line}: {error}); "
+                "--chat-template gives another"
+            ) from error
+        self.shows_tools = "tools" in self._template.names
+        self._named_tokens = {
+            name: controls.mark(spelling)
+            for name, token in config.items()
+            if name.endswith("_token")
+            and isinstance(
+                spelling := token.get("content") if isinstance(token, dict) else token, str
+            )
+        }
+        self._habits = Habits(
+            knows_developer=bool(re.search("[\"']developer[\"']", source)),
+            short_call_ids=short_call_ids,
+        )
+        if not self._writes_arguments(self._habits):
+            as_text = replace(self._habits, arguments_as_text=True)
+            if self._writes_arguments(as_text):
+                self._habits = as_text
+
+    def render(self, chat: Chat) -> str:
+        """The prompt, with a mark before each control token."""
+        variables = template_variables(chat, self._habits)
+        if not chat.continue_final_message:
+            return self._fill(variables)
+        variables["messages"][-1]["content"] += _END_OF_MESSAGE + " "
+        text, found, rest = self._fill(variables).rpartition(_END_OF_MESSAGE)
+        if not found:
+            raise RequestError(
+                "continue_final_message is set, but the chat template leaves that message out",
+                param="continue_final_message",
+            )
+        text = text.replace(_END_OF_MESSAGE, "")
+        # A template that trimmed our space would have trimmed the message's own.
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _fill(self, variables: dict[str, Any]) -> str:
+        try:
+            return self._template.render(self._named_tokens | variables)
+        except Exception as error:  # a template is a program: it can raise anything
+            cause = unmarked(str(error))[:500].encode(errors="replace").decode()
+            raise RequestError(
+                f"the chat template cannot render these messages: {cause}", param="messages"
+            ) from None
+
+    def _writes_arguments(self, habits: Habits) -> bool:
+        """Whether a call's arguments come out, and not as Python prints a dict."""
+        try:
+            text = self._fill(template_variables(_CHAT_WITH_CALL, habits))
+        except RequestError:
+            return False
+        return "probe" in text and "'probe'" not in text

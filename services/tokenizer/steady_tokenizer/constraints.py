@@ -1,0 +1,185 @@
+"""Structured output and forced tool calls, as one llguidance grammar that the worker applies.
+
+The grammar holds the whole turn: any reasoning, which may say anything, and then the answer. So a
+model that skips its reasoning, or tries to stop inside it, still ends with a valid answer.
+"""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from steady_common.errors import RequestError
+from steady_tokenizer.chat.json_text import read_json, read_object
+from steady_tokenizer.parsers.turn import Phase, Tags, ToolFormat, Turn, forces_call
+from steady_tokenizer.vocabulary import Vocabulary
+from steadyserve.v1.generation_pb2 import Constraint, Tool
+
+MAX_CONSTRAINT_BYTES = 256 << 10
+
+_PARAM = "response_format"
+_ANY_TEXT = "/(?s:.*)/"
+_LIMITS = LLParserLimits(verbose_errors=False)
+# Unbounded white space would let a model pad an answer until its budget ends.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        # llguidance lets no text match these tokens: a grammar has to name them by id.
+        self._opaque_ids = {
+            token.content: token_id
+            for token_id, token in vocabulary.tokenizer.get_added_tokens_decoder().items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+        longest_first = sorted(self._opaque_ids, key=len, reverse=True)
+        self._opaque = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._bytes = _byte_tokenizer(vocabulary.size)
+
+    def build(self, constraint: Constraint, turn: Turn | None = None) -> str:
+        """A grammar that is known to compile, or "" if the output is free."""
+        rules = self._answer_rules(constraint)
+        param = _PARAM if rules else "tools"
+        if turn is not None and turn.tool_format is not None:
+            rules = self._rules_with_calls(turn, turn.tool_format, rules)
+        elif rules:
+            rules["turn"] = "answer"
+        if not rules:
+            return ""
+        start = "turn"
+        if turn is not None and turn.tags is not None and turn.phase is not Phase.OVER:
+            rules |= self._reasoning_rules(turn.tags)
+            opening = self._literal(turn.tags.open)
+            start = "thought turn" if turn.phase is Phase.OPEN else f"({opening} thought)? turn"
+        return self._checked({"start": start, **rules}, param)
+
+    def _answer_rules(self, constraint: Constraint) -> dict[str, str]:
+        kind = constraint.WhichOneof("kind")
+        if kind is None or (kind == "json_object" and not constraint.json_object):
+            return {}
+        if constraint.ByteSize() > MAX_CONSTRAINT_BYTES:
+            raise _refusal(_PARAM, f"it is larger than {MAX_CONSTRAINT_BYTES} bytes")
+        if kind == "json_object":
+            return {"answer": _json_rule({"type": "object"})}
+        if kind == "json_schema":
+            schema = read_json(constraint.json_schema, _PARAM)
+            if schema is not True and not isinstance(schema, dict):
+                raise _refusal(_PARAM, "a schema must be a JSON object")
+            rules = {"answer": _json_rule({} if schema is True else schema)}
+        elif kind == "regex":
+            if not constraint.regex:
+                raise _refusal(_PARAM, "the regex is empty")
+            rules = {"answer": f"/{regex_to_lark(constraint.regex)}/"}
+        else:
+            if not constraint.choice.values or not all(constraint.choice.values):
+                raise _refusal(_PARAM, "a choice needs at least one string, and no empty one")
+            rules = {
+                "answer": "CHOICE",
+                "CHOICE": " | ".join(map(_quoted, constraint.choice.values)),
+            }
+        self._checked({"start": "answer", **rules}, _PARAM)
+        return rules
+
+    def _rules_with_calls(
+        self, turn: Turn, tool_format: ToolFormat, answer: dict[str, str]
+    ) -> dict[str, str]:
+        chat, forced = turn.chat, forces_call(turn.chat)
+        if not (forced or answer or any(tool.strict for tool in chat.tools)):
+            return {}
+        calls = {}
+        for index, tool in enumerate(chat.tools):
+            if chat.tool_name in ("", tool.name):
+                before = self._literal(tool_format.before_arguments.replace("NAME", tool.name))
+                arguments = self._arguments_rule(tool, index, forced)
+                calls[f"call_{index}"] = f"{before} {arguments}"
+        more = "" if turn.one_call else f"({self._literal(tool_format.separator)} call)*"
+        rules = {
+            **calls,
+            "call": f"({' | '.join(calls)}) {self._literal(tool_format.after_arguments)}",
+            "calls": f"call {more} {self._literal(tool_format.end)}",
+        }
+        only_calls = f"{self._literal(tool_format.start)} calls"
+        if forced:
+            return rules | {"turn": only_calls}
+        if answer:
+            return rules | answer | {"turn": f"answer | {only_calls}"}
+
+        # Free text, in which nothing may open a call but the way that the schemas are held to.
+        prose = _text_without(*tool_format.openers, *(turn.tags or ())[:1])
+        if tool_format.bare_json:
+            return rules | {"turn": "PROSE | calls", "PROSE": prose + r" & ~/\s*\{(?s:.*)/"}
+        opener = tool_format.openers[0]
+        rest = self._literal(tool_format.start.removeprefix(opener))
+        rules |= self._text_up_to("lead", opener, *tool_format.openers[1:], *(turn.tags or ())[:1])
+        return rules | {"turn": f"PROSE | lead {rest} calls", "PROSE": prose}
+
+    def _arguments_rule(self, tool: Tool, index: int, forced: bool) -> str:
+        param = f"tools[{index}].function.parameters"
+        if not (forced or tool.strict):
+            return _json_rule({"type": "object"})
+        schema = read_object(tool.parameters_json, param)
+        if not schema or schema.get("properties") == {}:
+            schema = {"additionalProperties": False, **schema}  # it takes no arguments
+        rule = _json_rule({"type": "object", **schema}, lenient=not tool.strict)
+        self._checked({"start": rule}, param)
+        return rule
+
+    def _reasoning_rules(self, tags: Tags) -> dict[str, str]:
+        return {"thought": r"musing /\n{1,2}/?", **self._text_up_to("musing", tags.close)}
+
+    def _text_up_to(self, name: str, marker: str, *banned: str) -> dict[str, str]:
+        """A rule for any text, and then the marker, at the first place that the parser sees it."""
+        terminal = name.upper()
+        if marker in self._opaque_ids:
+            ending = self._literal(marker)
+            return {name: f"{terminal} {ending}", terminal: _text_without(marker, *banned)}
+        return {f"{name}[lazy]": f"{terminal} {_quoted(marker)}", terminal: _text_without(*banned)}
+
+    def _literal(self, text: str) -> str:
+        return " ".join(
+            f"<[{self._opaque_ids[piece]}]>" if piece in self._opaque_ids else _quoted(piece)
+            for piece in self._opaque.split(text)
+            if piece
+        )
+
+    def _checked(self, rules: dict[str, str], param: str) -> str:
+        grammar = "".join(f"{name}: {body}\n" for name, body in rules.items())
+        matcher = LLMatcher(self._bytes, grammar, log_level=0, limits=_LIMITS)
+        allowed = matcher.compute_bitmask()
+        if matcher.is_error():
+            # Later lines quote the grammar, which the caller never saw.
+            cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error())
+            raise _refusal(param, " ".join(re.split(r"\n +\d+ \|", cause)[0].split())[:400])
+        if not allowed.strip(b"\0"):
+            raise _refusal(param, "no text satisfies it")
+        return grammar
+
+
+def _json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
+    options = {**_JSON_OPTIONS, "lenient": lenient}
+    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+
+
+def _text_without(*markers: str) -> str:
+    return _ANY_TEXT + "".join(f" & ~({_ANY_TEXT} {_quoted(m)} {_ANY_TEXT})" for m in markers)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _refusal(param: str, cause: str) -> RequestError:
+    return RequestError(f"{param} cannot be enforced: {cause}", param=param)
+
+
+def _byte_tokenizer(size: int) -> LLTokenizer:
+    """Enough to compile and start a grammar, without the second that a real vocabulary takes."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    size = max(size, len(letters) + 1)
+    return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=len(letters), slices=[])

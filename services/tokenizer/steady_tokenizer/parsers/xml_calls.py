@@ -1,0 +1,109 @@
+"""Qwen3-Coder's tool calls. Values are bare text, so the tool's schema gives their types."""
+
+import json
+import re
+from typing import Any
+
+from steady_common.errors import RequestError
+from steady_tokenizer.chat.json_text import read_json
+from steady_tokenizer.parsers.json_calls import NAME, TOOL_CALL, close_tool_call, read_call_object
+from steady_tokenizer.parsers.reader import Reader, Reading, Sink
+from steady_tokenizer.parsers.turn import Calls, Tags
+
+FUNCTION = Tags("<function=", "</function>")
+PARAMETER = Tags("<parameter=", "</parameter>")
+
+_KEY = re.compile(r"[^<>\n]*")
+# Models sometimes leave a closing tag out. A line break before a tag is not part of the value.
+_VALUE_ENDS = ("\n" + PARAMETER.open, "\n" + FUNCTION.close)
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def read_xml(reader: Reader, calls: Calls) -> Reading[None]:
+    tagged = yield from reader.accept(TOOL_CALL.open)
+    if (yield from reader.accept_after_space(FUNCTION.open)):
+        name = yield from reader.word(NAME)
+        if not (name and (tagged or calls.knows(name)) and (yield from reader.accept(">"))):
+            return
+        calls.begin(name)
+        yield from _read_parameters(reader, calls.schema(name), calls.arguments)
+    elif not (yield from read_call_object(reader, calls)):  # what a grammar makes it write
+        return
+    yield from close_tool_call(reader)
+
+
+def _read_parameters(reader: Reader, schema: dict[str, Any], write: Sink) -> Reading[None]:
+    properties = schema.get("properties")
+    lead = "{"
+    while (yield from reader.accept_after_space(PARAMETER.open)):
+        key = yield from reader.word(_KEY)
+        if not (yield from reader.accept(">")):
+            break
+        yield from reader.accept("\n")
+        write(f"{lead}{_quoted(key)}: ")
+        lead = ", "
+        types = _types(properties.get(key) if isinstance(properties, dict) else None, schema)
+        if types == {"string"}:
+            write('"')
+            yield from _read_value(reader, lambda text: write(_quoted(text)[1:-1]))
+            write('"')
+        else:
+            pieces: list[str] = []
+            yield from _read_value(reader, pieces.append)
+            write(_as_json("".join(pieces), types))
+    # A call that was cut off stays unfinished JSON, so that nobody runs it by mistake.
+    if (yield from reader.accept(FUNCTION.close)) or (yield from reader.sees(TOOL_CALL.close)):
+        write("{}" if lead == "{" else "}")
+    elif lead == "{":
+        write("{")
+
+
+def _read_value(reader: Reader, sink: Sink) -> Reading[None]:
+    while (yield from reader.until(("\n", PARAMETER.close), sink)) == "\n":
+        if (yield from reader.accept("\n" + PARAMETER.close)):
+            return
+        for end in _VALUE_ENDS:
+            if (yield from reader.sees(end)):
+                return
+        yield from reader.accept("\n", sink)
+    yield from reader.accept(PARAMETER.close)
+
+
+def _types(schema: Any, root: dict[str, Any], follow: bool = True) -> set[str]:
+    """The JSON types that a schema names; none if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    if follow and isinstance(reference := schema.get("$ref"), str):
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        return _types(target, root, follow=False)
+    named = schema.get("type")
+    types = {name for name in (named if isinstance(named, list) else [named]) if type(name) is str}
+    if isinstance(values := schema.get("enum"), list) and all(type(v) is str for v in values):
+        types.add("string")
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        if isinstance(options := schema.get(keyword), list):
+            types.update(*(_types(option, root, follow) for option in options))
+    return types
+
+
+def _as_json(text: str, types: set[str]) -> str:
+    literal = _PYTHON_WORDS.get(text.strip(), text.strip())
+    try:
+        value = read_json(literal, "value")
+    except RequestError:
+        return _quoted(text)
+    kinds = {
+        type(None): {"null"},
+        bool: {"boolean"},
+        int: {"integer", "number"},
+        float: {"number"},
+        list: {"array"},
+        dict: {"object"},
+    }.get(type(value), set())
+    return _quoted(text) if "string" in types and not kinds & types else literal
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
