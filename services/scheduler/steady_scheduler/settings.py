@@ -15,7 +15,7 @@ class SchedulerSettings(ServiceSettings):
         80.0, "how long new prompts may hold up running streams between two tokens", low=1
     )
     canary_interval: int = flag(
-        4000, "tokens that a worker computes between two canaries; 0 is none after joining", low=0
+        4000, "tokens that a worker computes between two routine canaries; 0 is none", low=0
     )
     audit_rate: float = flag(0.0, "share of finished sequences to compute again", low=0, high=1)
     stall_seconds: float = flag(

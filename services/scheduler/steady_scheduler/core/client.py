@@ -1,0 +1,59 @@
+"""A connected tokenizer, and the news that is gathered for it."""
+
+from collections.abc import Callable
+
+from steady_scheduler.core.sequence import Sequence
+from steadyserve.internal.v1.scheduler_pb2 import ExchangeResponse, Output
+from steadyserve.internal.v1.sequence_pb2 import Identity
+
+
+class Client:
+    """News merges by sequence, so a client that does not read holds up nobody."""
+
+    def __init__(self, identity: Identity, wake: Callable[[], None]) -> None:
+        self.identity = identity
+        self.sequences: dict[int, Sequence] = {}
+        self.urgent = True  # its news should not wait for more
+        self.status_due = True
+        self.closed = False
+        self.refusal = ""
+        self._wake = wake
+        self._response = ExchangeResponse()
+        self._outputs: dict[int, Output] = {}
+
+    @property
+    def has_news(self) -> bool:
+        return self.status_due or bool(self._outputs)
+
+    def output(self, handle: int) -> Output:
+        """The entry to add a sequence's news to."""
+        if (output := self._outputs.get(handle)) is None:
+            if not self._outputs:
+                self._wake()
+            output = self._outputs[handle] = self._response.outputs.add(handle=handle)
+        return output
+
+    def announce(self, handle: int, numerics: str, revision: str) -> None:
+        self._outputs.pop(handle, None)  # what is gathered was made under the old numerics
+        output = self.output(handle)
+        output.numerics, output.revision = numerics, revision
+        self.hurry()
+
+    def hurry(self) -> None:
+        if not self.urgent:
+            self.urgent = True
+            self._wake()
+
+    def ask_status(self) -> None:
+        self.status_due = True
+        self.hurry()
+
+    def close(self, refusal: str = "") -> None:
+        self.closed, self.refusal = True, refusal
+        self.hurry()
+
+    def take(self) -> ExchangeResponse:
+        response, self._response = self._response, ExchangeResponse()
+        self._outputs = {}
+        self.urgent = self.status_due = False
+        return response

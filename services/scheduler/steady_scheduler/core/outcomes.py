@@ -1,0 +1,230 @@
+"""What a step's result, or a worker's loss, means for each sequence."""
+
+import logging
+from collections import Counter
+
+from steady_scheduler.core.audit import Auditor
+from steady_scheduler.core.backlog import Backlog
+from steady_scheduler.core.batcher import Flight
+from steady_scheduler.core.canary import Canaries
+from steady_scheduler.core.clock import Clock
+from steady_scheduler.core.results import find_flaw
+from steady_scheduler.core.router import Router
+from steady_scheduler.core.sequence import Attempt, Sequence
+from steady_scheduler.core.worker import Worker
+from steadyserve.internal.v1 import sequence_pb2 as pb
+from steadyserve.internal.v1.worker_pb2 import SequenceResult, StepResult
+
+logger = logging.getLogger(__name__)
+
+_DEATHS_TO_BE_SUSPECT = 2
+
+
+class Outcomes:
+    """Whatever goes wrong, the remedy is a replay. Only a sequence at fault is failed."""
+
+    def __init__(
+        self,
+        router: Router,
+        backlog: Backlog,
+        canaries: Canaries,
+        auditor: Auditor,
+        counters: Counter[str],
+        clock: Clock,
+    ) -> None:
+        self._router = router
+        self._backlog = backlog
+        self._canaries = canaries
+        self._auditor = auditor
+        self._counters = counters
+        self._clock = clock
+
+    def step_returned(self, worker: Worker, flight: Flight, result: StepResult) -> None:
+        self._canaries.screen(worker, result)
+        items = {item.attempt: item for item in result.sequences}
+        computed = drawn = 0
+        for attempt, slots in flight.slots.items():
+            sequence = attempt.sequence
+            if sequence.attempt is not attempt:
+                continue  # stale: it ended, moved or was preempted while the step was in flight
+            if (item := items.get(attempt.id)) is None:
+                item = SequenceResult(computed=attempt.computed)
+            if flaw := find_flaw(attempt, slots, item, worker.vocab_size):
+                self._reject(worker, attempt, flaw)
+            else:
+                computed_before, length_before = attempt.computed, len(sequence.tokens)
+                self._advance(worker, attempt, item)
+                computed += attempt.computed - computed_before
+                drawn += len(sequence.tokens) - length_before if sequence.client else 0
+        self._counters["computed_tokens"] += computed
+        self._counters["generated_tokens"] += drawn
+        if not worker.gone:
+            self._canaries.count_work(worker, computed)
+
+    def step_raised(self, worker: Worker, flight: Flight, error: str) -> None:
+        logger.error("a step raised on %s: %s", worker, error)
+        self._counters["step_errors"] += 1
+        if flight.alone:
+            for attempt in worker.batcher.live(flight):
+                self._poison(attempt.sequence, f"a step raised: {error}")
+        if worker.gone:
+            return
+        # The canary goes first, or a worker that always raises would fail request after request.
+        waiting_suspects = [s for s in worker.seats.suspects if s is not worker.canary]
+        self._canaries.send(worker, alone=True)
+        raised = worker.batcher.live(flight)
+        for attempt in raised:
+            attempt.sequence.cleared_at = max(
+                attempt.sequence.cleared_at,
+                min(attempt.limit, attempt.granted + flight.slots[attempt]),
+            )
+            self._suspect(attempt.sequence)
+        for sequence in waiting_suspects + [attempt.sequence for attempt in raised]:
+            worker.give_up(sequence)
+            worker.take(sequence)
+
+    def worker_died(self, worker: Worker) -> None:
+        """Any sequence in a step that never came back may be the cause."""
+        flights = worker.batcher.flights
+        for attempt in dict.fromkeys(a for f in flights for a in worker.batcher.live(f)):
+            sequence = attempt.sequence
+            if flights[0].alone and attempt in flights[0].slots:
+                self._poison(sequence, "its worker died or stalled")
+                continue
+            sequence.deaths += 1
+            sequence.cleared_at = max(sequence.cleared_at, attempt.granted)
+            if sequence.deaths >= _DEATHS_TO_BE_SUSPECT:
+                self._suspect(sequence)
+
+    def evacuate(self, worker: Worker) -> None:
+        """Replay elsewhere all that a worker that is gone had."""
+        moving = []
+        for sequence in worker.seats.sequences():
+            if not sequence.client:
+                self.fail(sequence, pb.FAILURE_KIND_NO_WORKER, "its worker is gone")
+                continue
+            if sequence.attempt:
+                self._counters["failovers"] += 1
+                sequence.note("failover", worker=worker.id)
+            moving.append((sequence, sequence.attempt is not None))
+            worker.give_up(sequence)
+        # Open streams go before the queue, in their old order.
+        for sequence, was_running in reversed(moving):
+            if was_running:
+                self._router.place(sequence, first=True)
+        for sequence, was_running in moving:
+            if not was_running:
+                self._router.place(sequence)
+
+    def finish_at_once(self, sequence: Sequence) -> None:
+        """It came with all the tokens that it may have."""
+        self._deliver(sequence, pb.Progress(finish=pb.FINISH_LENGTH))
+        self.close(sequence)
+
+    def fail(self, sequence: Sequence, kind: "pb.FailureKind.ValueType", message: str) -> None:
+        failure = pb.Failure(kind=kind, message=message)
+        if client := sequence.client:
+            client.output(sequence.handle).progress.failure.CopyFrom(failure)
+            client.hurry()
+            if kind != pb.FAILURE_KIND_RESUBMIT:
+                logger.warning("request %s failed: %s", sequence.request.id, message)
+        self.close(sequence, failure)
+
+    def close(self, sequence: Sequence, failure: pb.Failure | None = None) -> None:
+        """Every sequence ends here: finished, failed or cancelled."""
+        if sequence.attempt:
+            self._backlog.count_ending(self._clock())
+        self._router.withdraw(sequence)
+        if sequence.client:
+            del sequence.client.sequences[sequence.handle]
+        if sequence.span:
+            attributes = {"gen_ai.usage.output_tokens": sequence.made}
+            sequence.span.end(attributes, failure.message if failure else "")
+        if sequence.on_end:
+            sequence.on_end(sequence, failure)
+
+    def _advance(self, worker: Worker, attempt: Attempt, item: SequenceResult) -> None:
+        sequence, progress = attempt.sequence, item.progress
+        token_ids = progress.token_ids
+        sequence.tokens.extend(token_ids)
+        if sequence.prompt_logprobs_done is not None:
+            sequence.prompt_logprobs_done += len(progress.prompt_logprobs.chosen)
+        if sequence.trace is not None:
+            sequence.trace += zip(token_ids, item.logit_hashes, strict=True)
+            sequence.authors += [worker] * len(token_ids)
+        if progress.HasField("failure"):
+            self._worker_failed_it(worker, attempt, progress)
+            return
+
+        if not (token_ids or progress.finish or item.computed > attempt.computed):
+            return  # it sat this step out
+        attempt.computed = max(attempt.computed, min(item.computed, len(sequence.tokens) - 1))
+        if token_ids:
+            worker.seats.publish(attempt)
+        if sequence.cleared_at and attempt.computed >= sequence.cleared_at:
+            sequence.deaths, sequence.suspect, sequence.cleared_at = 0, False, 0
+        self._deliver(sequence, progress)
+        if progress.finish:
+            self.close(sequence)
+            if sequence.client:
+                self._auditor.audit(sequence)
+
+    def _deliver(self, sequence: Sequence, progress: pb.Progress) -> None:
+        if not (client := sequence.client):
+            return
+        output = client.output(sequence.handle)
+        output.progress.MergeFrom(progress)
+        if progress.finish:
+            client.hurry()
+        elif not progress.token_ids:
+            output.prefilling = True
+            return
+        if not sequence.started:
+            sequence.started = True
+            output.cached_tokens = sequence.cached_tokens or 0
+            sequence.note("first token")
+            client.hurry()
+
+    def _worker_failed_it(self, worker: Worker, attempt: Attempt, progress: pb.Progress) -> None:
+        sequence = attempt.sequence
+        kind, message = progress.failure.kind, progress.failure.message
+        progress.ClearField("failure")
+        progress.ClearField("finish")
+        self._deliver(sequence, progress)  # what came before the failure is sound
+        if kind == pb.FAILURE_KIND_NOT_FINITE:
+            worker.seats.pool.distrust(attempt.blocks)
+            if sequence.not_finite_at != len(sequence.tokens):
+                self._retry(worker, sequence)
+                return
+            self._counters["not_finite_failures"] += 1
+        self.fail(sequence, kind or pb.FAILURE_KIND_INTERNAL, message)
+
+    def _retry(self, worker: Worker, sequence: Sequence) -> None:
+        logger.warning("request %s: a row was not finite on %s", sequence.request.id, worker)
+        self._counters["not_finite_retries"] += 1
+        sequence.note("retried")
+        worker.give_up(sequence)
+        sequence.not_finite_at, sequence.uses_cache = len(sequence.tokens), False
+        others = [other for other in self._router.equals(sequence) if other is not worker]
+        if sequence.client and others:
+            self._router.place(sequence, first=True, avoid=worker)
+        else:
+            worker.take(sequence, first=True)
+        self._canaries.send(worker)
+
+    def _reject(self, worker: Worker, attempt: Attempt, flaw: str) -> None:
+        self._counters["bad_results"] += 1
+        worker.seats.pool.distrust(attempt.blocks)
+        message = f"a worker's result made no sense: {flaw}"
+        self.fail(attempt.sequence, pb.FAILURE_KIND_INTERNAL, message)
+        if not worker.gone:
+            self._canaries.send(worker)
+
+    def _suspect(self, sequence: Sequence) -> None:
+        sequence.suspect = True
+        self._counters["suspects_isolated"] += 1
+        sequence.note("isolated")
+
+    def _poison(self, sequence: Sequence, what: str) -> None:
+        self._counters["poison_failures"] += sequence.client is not None
+        self.fail(sequence, pb.FAILURE_KIND_POISON, f"while the request ran alone, {what}")

@@ -1,0 +1,54 @@
+"""Nothing that a worker says about a sequence is believed until it has passed these checks."""
+
+import math
+
+from steady_scheduler.core.sequence import Attempt
+from steadyserve.internal.v1.sequence_pb2 import Logprobs
+from steadyserve.internal.v1.worker_pb2 import SequenceResult
+
+
+def find_flaw(attempt: Attempt, slots: int, result: SequenceResult, vocab_size: int) -> str | None:
+    """What is wrong with the result of a grant of so many slots, if anything."""
+    sequence, progress = attempt.sequence, result.progress
+    request, drawn = sequence.request, len(progress.token_ids)
+    if drawn and (highest := max(progress.token_ids)) >= vocab_size:
+        return f"token id {highest} is outside the vocabulary of {vocab_size}"
+
+    filling = max(0, attempt.known - 1 - attempt.computed)  # slots that yield no token
+    left = request.max_tokens - sequence.made
+    if drawn > max(0, min(slots - filling, left)):
+        return f"{drawn} tokens are more than it was granted"
+    if len(progress.logprobs.chosen) != (drawn if request.wants_logprobs else 0):
+        return "its logprobs do not match its tokens"
+    if sequence.trace is not None and len(result.logit_hashes) != drawn:
+        return "its logit hashes do not match its tokens"
+    if progress.HasField("logprobs") and not _is_sound(progress.logprobs, vocab_size):
+        return "its logprobs are malformed"
+
+    owed = sequence.prompt_logprobs_owed
+    if progress.HasField("prompt_logprobs"):
+        owed -= len(progress.prompt_logprobs.chosen)
+        if not _is_sound(progress.prompt_logprobs, vocab_size):
+            return "its prompt logprobs are malformed"
+    if owed < 0 or (owed and (drawn or progress.finish)):
+        return "its prompt logprobs do not match its prompt"
+
+    if progress.finish or progress.HasField("failure"):
+        return None
+    # A sequence whose grammar is still compiling stops short of its last token.
+    if drawn == left > 0 or (slots > filling and not drawn and not request.constrained):
+        return "it neither went on nor ended"
+    expected = len(sequence.tokens) + drawn - 1 if drawn else attempt.computed + min(slots, filling)
+    if result.computed != expected:
+        return f"it computed {result.computed} positions, not {expected}"
+    return None
+
+
+def _is_sound(logprobs: Logprobs, vocab_size: int) -> bool:
+    positions, best = len(logprobs.chosen), len(logprobs.top_ids)
+    return (
+        best == len(logprobs.top_logprobs)
+        and (best % positions == 0 if positions else best == 0)
+        and max(logprobs.top_ids, default=0) < vocab_size
+        and sum(logprobs.chosen) + sum(logprobs.top_logprobs) < math.inf  # false for NaN too
+    )

@@ -1,0 +1,148 @@
+"""A sequence, which outlives any worker, and an attempt, which is one run of it on one worker."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from steady_common.telemetry import Span
+from steady_scheduler.core.blocks import extend_keys
+from steadyserve.internal.v1.sequence_pb2 import Failure, Parameters, SequenceSpec
+
+if TYPE_CHECKING:
+    from steady_scheduler.core.client import Client
+    from steady_scheduler.core.worker import Worker
+
+Trace = list[tuple[int, int]]  # each token drawn, with the hash of the logits that it came from
+
+
+class Request:
+    """What the choices of one submission share."""
+
+    def __init__(self, spec: SequenceSpec, salt: bytes = b"", revision: str = "") -> None:
+        self.id = spec.request_id
+        self.prompt = array("I", spec.prompt_ids)
+        self.parameters = Parameters()  # a copy: the original would keep its whole message alive
+        self.parameters.CopyFrom(spec.parameters)
+        self.weight = len(self.prompt) + spec.parameters.ByteSize() // 4  # its memory, in tokens
+        self.max_tokens = spec.parameters.max_tokens
+        self.wants_logprobs = spec.parameters.HasField("logprobs")
+        self.constrained = bool(spec.parameters.grammar)
+        self.salt = salt
+        self.revision = revision
+        self.numerics = ""  # that of its first choice to be placed
+        self.numerics_required = False
+        self.context = len(self.prompt) + self.max_tokens
+        self._keys: dict[int, list[bytes]] = {}
+
+    def keys(self, block_size: int) -> list[bytes]:
+        """The cache keys of the prompt's full blocks."""
+        if block_size not in self._keys:
+            extend_keys(self._keys.setdefault(block_size, []), self.salt, self.prompt, block_size)
+        return self._keys[block_size]
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """It waits for a seat on a worker, runs as an attempt, and waits again if that is cut short."""
+
+    request: Request
+    choice: int
+    tokens: array[int]  # the prompt and the committed output
+    numerics: str = ""
+    prompt_logprobs_done: int | None = None  # None if it returns none
+
+    # A caller's sequence has these.
+    client: Client | None = None
+    handle: int = 0
+    span: Span | None = None
+    cached_tokens: int | None = None
+    announced: bool = False
+    started: bool = False
+
+    # The scheduler's own (canaries and audits) stay on one worker, and have this instead.
+    on_end: Callable[[Sequence, Failure | None], None] | None = None
+
+    worker: Worker | None = None
+    attempt: Attempt | None = None
+    parked_on: bytes | None = None  # the key of a block that another attempt is computing
+    uses_cache: bool = True
+    trace: Trace | None = None
+    authors: list[Worker] = field(default_factory=list)  # who drew each token of the trace
+
+    not_finite_at: int = -1  # its length when a row was last not finite
+    deaths: int = 0
+    suspect: bool = False  # it runs alone
+    cleared_at: int = 0  # computing so many positions shows that it broke nothing
+
+    _keys: list[bytes] = field(default_factory=list)
+    _keys_block_size: int = 0
+
+    @property
+    def made(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def prompt_logprobs_owed(self) -> int:
+        if self.prompt_logprobs_done is None:
+            return 0
+        return max(0, len(self.request.prompt) - 1 - self.prompt_logprobs_done)
+
+    def keys(self, block_size: int) -> list[bytes]:
+        """The cache keys of all its full blocks."""
+        if block_size != self._keys_block_size:
+            self._keys, self._keys_block_size = list(self.request.keys(block_size)), block_size
+        extend_keys(self._keys, self.request.salt, self.tokens, block_size)
+        return self._keys
+
+    def reusable_keys(self, block_size: int) -> list[bytes]:
+        """Those that it may take from the cache. Blocks hold no logits, so some rows must run."""
+        if not self.uses_cache:
+            return []
+        skippable = len(self.tokens) - 1
+        if self.prompt_logprobs_owed:
+            skippable = self.prompt_logprobs_done or 0
+        return self.keys(block_size)[: skippable // block_size]
+
+    def describe(self, spec: SequenceSpec) -> None:
+        """Fill in all that a worker needs to go on from here."""
+        request = self.request
+        spec.prompt_ids.extend(request.prompt)
+        spec.output_ids.extend(self.tokens[len(request.prompt) :])
+        spec.parameters.CopyFrom(request.parameters)
+        spec.choice = self.choice
+        spec.request_id = request.id
+        spec.traceparent = self.span.traceparent if self.span else ""
+        if self.prompt_logprobs_owed:
+            spec.prompt_logprobs_done = self.prompt_logprobs_done or 0
+        else:
+            spec.parameters.ClearField("prompt_logprobs")
+
+    def note(self, event: str, **attributes: str | int) -> None:
+        if self.span:
+            self.span.event(event, attributes)
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    id: int
+    sequence: Sequence
+    blocks: list[int]
+    known: int  # tokens that it had on being seated
+    limit: int  # it never needs KV from this position on
+    computed: int
+    published: int  # leading blocks that the cache has been offered
+    in_flight: int = 0  # slots granted in steps that have not come back
+    blocks_sent: int = 0
+
+    @property
+    def granted(self) -> int:
+        """It cannot write this position or a later one."""
+        return self.computed + self.in_flight
+
+    @property
+    def unfilled(self) -> int:
+        """Known tokens for which it has no slot yet."""
+        return self.known - self.granted

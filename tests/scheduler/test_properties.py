@@ -1,0 +1,107 @@
+"""Random arrivals, cancels, delays and deaths: every answer is what it would be alone."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.support.fake_worker import NotFinite, StepRaised, alone, make_hello
+from tests.support.simulation import Simulation, make_prompt, make_spec
+
+MAX_CONTEXT = 96
+
+
+def add_worker(sim, rng, fault):
+    block_size = rng.choice([1, 4, 16])
+    return sim.add_worker(
+        rng,
+        fault,
+        settle=False,
+        block_size=block_size,
+        kv_blocks=rng.choice([2, 3, 8]) * MAX_CONTEXT // (2 * block_size),
+        max_context=MAX_CONTEXT,
+        max_sequences=rng.choice([1, 3, 32]),
+        max_batch_tokens=rng.choice([5, 16, 256]),
+        draft_tokens=rng.choice([0, 3]),
+        pass_seconds=rng.choice([0.002, 0.01, 0.1]),
+    )
+
+
+def submit(sim, rng):
+    prompt = make_prompt(rng.choice([0, 16, 33]), rng.randrange(2))
+    prompt += make_prompt(rng.randint(0 if prompt else 1, 20), rng.randrange(50))
+    extras = {
+        "logprobs": rng.choice([None, 0, 2]),
+        "prompt_logprobs": rng.choice([None, None, None, 1]),
+        "grammar": rng.choice(["", "", "slow to compile"]),
+        "stop_ids": range(0, 1000, rng.choice([20, 999])),
+        "temperature": rng.choice([0, 1]),
+        "seed": rng.getrandbits(64),
+    }
+    spec = make_spec(prompt, rng.choice([0, 1, 5, 30, MAX_CONTEXT - len(prompt)]), **extras)
+    sim.submit_choices(spec, rng.choice([1, 1, 3]), cache_salt=rng.choice([b"", b"other"]))
+
+
+def judging(link):
+    return not link.worker.gone and any(flight.alone for flight in link.worker.batcher.flights)
+
+
+def simulate(seed, faulty):
+    rng = random.Random(seed)
+    sim = Simulation(canary_interval=300, audit_rate=0.2)
+
+    def fault(running):
+        """Passing faults: none strikes a request twice, or one that runs alone to be judged."""
+        who = (running.spec.parameters.seed, running.spec.choice)
+        if (
+            faulty
+            and rng.random() < 0.004
+            and who not in struck
+            and not any(map(judging, sim.links))
+        ):
+            struck.add(who)
+            raise rng.choice([NotFinite, StepRaised])
+
+    struck = set()
+    for _ in range(rng.randint(1, 3)):
+        add_worker(sim, rng, fault)
+    for _ in range(500):
+        live = [link for link in sim.links if not link.worker.gone]
+        link, roll = rng.choice(live), rng.random()
+        if roll < 0.04:
+            submit(sim, rng)
+        elif roll < 0.05 and sim.answers:
+            sim.cancel(rng.choice(list(sim.answers.values())))
+        elif roll < 0.06 and faulty:
+            if rng.random() < 0.4:
+                sim.core.leave(link.worker)
+            elif not judging(link):
+                link.kill()
+            add_worker(sim, rng, fault)
+        else:
+            rng.choice([link.plan, link.compute, link.commit, sim.listen])()
+        sim.check_blocks()
+    sim.run()
+    return sim
+
+
+@pytest.mark.parametrize("faulty", [False, True], ids=["healthy", "with deaths and faults"])
+def test_every_request_ends_with_its_own_answer_and_no_block_leaks(faulty):
+    totals = Counter()
+    for seed in range(100):
+        sim = simulate(seed, faulty)
+        sim.assert_idle()
+        for answer in sim.answers.values():
+            if answer.cancelled:
+                whole = list(alone(answer.spec, make_hello()).token_ids)
+                assert answer.tokens == whole[: len(answer.tokens)], seed
+            else:
+                assert answer.equals_alone(), seed
+        totals.update(sim.counters)
+        assert faulty or not sim.guards_fired, seed
+        assert not sim.counters["quarantines"], seed
+
+    happened = ["preemptions", "prefix_cache_hits", "mixed_steps", "canaries", "audits"]
+    if faulty:
+        happened += ["failovers", "step_errors", "not_finite_retries", "suspects_isolated"]
+    assert all(totals[name] > 20 for name in happened), totals

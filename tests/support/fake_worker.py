@@ -1,0 +1,391 @@
+"""A worker with no model. Its tokens depend on what is really in its blocks, so block bugs show.
+
+In a process: `FakeEngine(make_hello()).run(step)`; `alone(spec, hello)` gives the right answer.
+Over gRPC: `await serve(engine, address)`, or
+
+    python -m tests.support.fake_worker --scheduler HOST:PORT --model FOLDER --step-seconds 0.02
+
+which also takes the place of `steady worker` in a Cluster: `add_worker(module=...)`.
+"""
+
+import argparse
+import asyncio
+import os
+import secrets
+import signal
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import grpc
+
+from steady_common import health, rpc
+from steady_common.identity import read_identity
+from steady_common.model_files import open_model
+from steady_common.protocol import PROTOCOL_VERSION
+from steady_common.settings import ServiceSettings
+from steadyserve.internal.v1 import sequence_pb2 as pb
+from steadyserve.internal.v1 import worker_pb2, worker_pb2_grpc
+
+IDENTITY = pb.Identity(
+    protocol_version=PROTOCOL_VERSION, model="model", tokenizer_digest="digest", vocab_size=1000
+)
+_MASK = 2**32 - 1
+
+
+class NotFinite(Exception):
+    """Raised by a fault: the row is not finite."""
+
+
+class StepRaised(Exception):
+    """Raised by a fault: the whole step fails."""
+
+
+def make_hello(**overrides):
+    fields = {
+        "identity": IDENTITY,
+        "worker_id": secrets.token_hex(4),
+        "description": "fake",
+        "numerics": "fake-numerics",
+        "revision": "fake-revision",
+        "quantization": "none",
+        "kv_blocks": 4096,
+        "block_size": 16,
+        "max_context": 4096,
+        "max_sequences": 256,
+        "max_batch_tokens": 512,
+        "pid": os.getpid(),
+        "pass_seconds": 0.01,
+        "token_seconds": 0.0001,
+    }
+    return worker_pb2.Hello(**fields | overrides)
+
+
+def _mix(*values):
+    return hash(values) & _MASK  # of integers, so the same in every process
+
+
+@dataclass
+class Running:
+    spec: pb.SequenceSpec
+    tokens: list
+    computed: int
+    hash_logits: bool
+    prompt_logprobs_done: int
+    blocks: list = field(default_factory=list)
+    ended: bool = False
+
+    @property
+    def made(self):
+        return len(self.tokens) - len(self.spec.prompt_ids)
+
+
+class FakeEngine:
+    """Follows worker.proto, and asserts that the scheduler does.
+
+    `fault(running)` is called before each draw. It may raise NotFinite or StepRaised, or return a
+    number that spoils the logits. With `rng`, steps stop early, drafts are tried and grammars are
+    slow. Without `thorough`, a token reads one KV entry and not all: for benchmarks.
+    """
+
+    def __init__(self, hello, rng=None, fault=None, thorough=True):
+        self.hello, self.rng, self.fault, self.thorough = hello, rng, fault, thorough
+        self.positions_computed = 0
+        self._weights = int.from_bytes(hello.numerics.encode(), "little") % _MASK
+        self.reset()
+
+    def reset(self):
+        self.running = {}
+        self.kv = {}
+        self._holders = Counter()
+        self._steps = 0
+
+    def run(self, step):
+        self._steps += 1
+        assert step.number == self._steps
+        self._apply(step)
+        result = worker_pb2.StepResult(number=step.number)
+        left = {g.attempt: g.slots for g in step.grants if not self.running[g.attempt].ended}
+        items = {attempt: result.sequences.add(attempt=attempt) for attempt in left}
+        try:
+            self._run_passes(max(1, step.passes), left, items, result)
+        except StepRaised as error:
+            for attempt in items:
+                self.running[attempt].ended = True
+            return worker_pb2.StepResult(number=step.number, error=repr(error))
+        return result
+
+    def _apply(self, step):
+        for attempt in step.releases:
+            self._holders.subtract(self.running.pop(attempt).blocks)
+        for admission in step.admissions:
+            spec = admission.spec
+            tokens = [*spec.prompt_ids, *spec.output_ids]
+            assert admission.attempt not in self.running
+            assert admission.cached_tokens < len(tokens)
+            assert len(spec.prompt_ids) + spec.parameters.max_tokens <= self.hello.max_context
+            if spec.parameters.HasField("prompt_logprobs"):
+                assert admission.cached_tokens <= spec.prompt_logprobs_done
+            self.running[admission.attempt] = Running(
+                spec,
+                tokens,
+                admission.cached_tokens,
+                admission.hash_logits,
+                spec.prompt_logprobs_done,
+            )
+        assert len(self.running) <= self.hello.max_sequences
+        rows = 0
+        for grant in step.grants:
+            running = self.running[grant.attempt]
+            if grant.new_blocks:
+                assert max(grant.new_blocks) < self.hello.kv_blocks
+                running.blocks += grant.new_blocks
+                self._holders.update(grant.new_blocks)
+            if not running.ended:
+                known = min(grant.slots, len(running.tokens) - running.computed)
+                assert known == 1 or (known > 1 and step.passes <= 1)
+                assert running.computed + grant.slots <= len(running.blocks) * self.hello.block_size
+                rows += known
+        assert rows <= self.hello.max_batch_tokens
+
+    def _run_passes(self, passes, left, items, result):
+        while left and result.passes < passes:
+            result.passes += 1
+            ended = False
+            for attempt in list(left):
+                running = self.running[attempt]
+                left[attempt] -= self._advance(running, left[attempt], items[attempt])
+                items[attempt].computed = running.computed
+                ended |= running.ended
+                if not left[attempt]:
+                    del left[attempt]
+            if ended or (self.rng and self.rng.random() < 0.2):
+                return
+
+    def _advance(self, running, slots, item):
+        """One pass. Returns the positions that it made final."""
+        start, parameters = running.computed, running.spec.parameters
+        end = min(start + slots, len(running.tokens))
+        if self.rng and parameters.grammar and self.rng.random() < 0.3:
+            end = min(end, len(running.tokens) - 1)
+        while running.computed < end:
+            self._compute(running, item)
+        drafts = 0
+        if self.rng and end - start == 1:
+            drafts = min(self.hello.draft_tokens, slots - 1)
+            for position in range(end, end + drafts):
+                self._write(running, position, self.rng.getrandbits(32))
+        if end == len(running.tokens):
+            self._draw(running, item)
+            for _ in range(self.rng.randint(0, drafts) if drafts else 0):
+                if not running.ended:
+                    self._compute(running, item)
+                    self._draw(running, item)
+        return running.computed - start
+
+    def _place(self, running, position):
+        index, offset = divmod(position, self.hello.block_size)
+        return running.blocks[index], offset
+
+    def _write(self, running, position, value):
+        block, offset = self._place(running, position)
+        assert self._holders[block] == 1, "a block is written while another attempt holds it"
+        self.kv.setdefault(block, [0] * self.hello.block_size)[offset] = value
+
+    def _read(self, running, position):
+        block, offset = self._place(running, position)
+        return self.kv[block][offset]
+
+    def _compute(self, running, item):
+        position = running.computed
+        before = self._read(running, position - 1) if position else self._weights
+        value = _mix(before, running.tokens[position])
+        self._write(running, position, value)
+        running.computed += 1
+        self.positions_computed += 1
+        spec = running.spec
+        if position == running.prompt_logprobs_done < len(spec.prompt_ids) - 1 and (
+            spec.parameters.HasField("prompt_logprobs")
+        ):
+            running.prompt_logprobs_done += 1
+            self._score(item.progress.prompt_logprobs, value, spec.parameters.prompt_logprobs)
+
+    def _logits(self, running):
+        if not self.thorough:
+            return self._read(running, running.computed - 1)
+        full, rest = divmod(running.computed, self.hello.block_size)
+        total = sum(sum(self.kv[block]) for block in running.blocks[:full])
+        return _mix(total + (sum(self.kv[running.blocks[full]][:rest]) if rest else 0))
+
+    def _draw(self, running, item):
+        spec, progress = running.spec, item.progress
+        parameters = spec.parameters
+        if running.made < parameters.max_tokens:
+            try:
+                spoiled = (self.fault and self.fault(running)) or 0
+            except NotFinite:
+                progress.failure.kind = pb.FAILURE_KIND_NOT_FINITE
+                progress.failure.message = "its logits are not finite"
+                running.ended = True
+                return
+            logits = (self._logits(running) + spoiled) & _MASK
+            noise = (parameters.seed, spec.choice) if parameters.temperature else ()
+            token = _mix(logits, *noise) % self.hello.identity.vocab_size
+            while running.made < parameters.min_tokens and token in parameters.stop_ids:
+                token = (token + 1) % self.hello.identity.vocab_size
+            running.tokens.append(token)
+            progress.token_ids.append(token)
+            if running.hash_logits:
+                item.logit_hashes.append(logits)
+            if parameters.HasField("logprobs"):
+                self._score(progress.logprobs, logits, parameters.logprobs)
+            if token in parameters.stop_ids:
+                progress.finish = pb.FINISH_STOP_ID
+        if not progress.finish and running.made >= parameters.max_tokens:
+            progress.finish = pb.FINISH_LENGTH
+        running.ended = bool(progress.finish)
+
+    def _score(self, logprobs, logits, best):
+        logprobs.chosen.append(-(logits % 4096) / 256)
+        for rank in range(best):
+            logprobs.top_ids.append((logits + rank) % self.hello.identity.vocab_size)
+            logprobs.top_logprobs.append(-rank / 4)
+
+
+def alone(spec, hello):
+    """The Progress of a sequence on a fresh worker of its own, with no scheduler."""
+    slots = len(spec.prompt_ids) + spec.parameters.max_tokens
+    roomy = make_hello(
+        identity=hello.identity,
+        numerics=hello.numerics,
+        kv_blocks=1,
+        block_size=slots,
+        max_context=slots,
+        max_batch_tokens=slots,
+    )
+    engine = FakeEngine(roomy)
+    step = worker_pb2.Step(number=1)
+    step.admissions.add(attempt=1, spec=spec)
+    step.grants.add(attempt=1, slots=len(spec.prompt_ids) + len(spec.output_ids), new_blocks=[0])
+    progress = engine.run(step).sequences[0].progress
+    while not progress.finish:
+        step = worker_pb2.Step(number=step.number + 1)
+        step.grants.add(attempt=1, slots=1)
+        progress.MergeFrom(engine.run(step).sequences[0].progress)
+    return progress
+
+
+async def serve(engine, address, step_seconds=0.0, links=None, leave=None, welcomed=None):
+    """Work for one connection, at `step_seconds` a pass. Returns the Dismissal.
+
+    `leave` and `welcomed` are asyncio events: it waits on the first, and sets the second.
+    """
+    links = links or rpc.InnerLinks(ServiceSettings())
+    engine.reset()
+    outgoing = asyncio.Queue()
+    outgoing.put_nowait(worker_pb2.WorkRequest(hello=engine.hello))
+
+    async def requests():
+        while True:
+            yield await outgoing.get()
+
+    async def give_notice():
+        await (leave or asyncio.Event()).wait()
+        outgoing.put_nowait(worker_pb2.WorkRequest(leave=worker_pb2.Leave()))
+
+    loop = asyncio.get_running_loop()
+    notice = asyncio.create_task(give_notice())
+    async with links.async_channel(address, "localhost") as channel:
+        call = worker_pb2_grpc.WorkerServiceStub(channel).Work(requests(), metadata=links.metadata)
+        free_at, due = 0.0, deque()
+        try:
+            async for response in call:
+                if response.HasField("dismissal"):
+                    return response.dismissal
+                if response.HasField("welcome") and welcomed:
+                    welcomed.set()
+                if response.HasField("step"):
+                    began = max(free_at, loop.time())
+                    result = engine.run(response.step)
+                    result.seconds = result.passes * step_seconds
+                    # Steps queue as on a device, so the fake's own CPU time is not added to them.
+                    free_at = began + result.seconds
+                    due.append(worker_pb2.WorkRequest(result=result))
+                    loop.call_at(free_at, lambda: outgoing.put_nowait(due.popleft()))
+        finally:
+            notice.cancel()
+            call.cancel()
+    return worker_pb2.Dismissal(kind=worker_pb2.DISMISSAL_KIND_REDIAL)
+
+
+async def _keep_serving(engine, options, links, leave, welcomed):
+    while not leave.is_set():
+        for address in options.scheduler:
+            with suppress(grpc.RpcError):
+                dismissal = await serve(
+                    engine, address, options.step_seconds, links, leave, welcomed
+                )
+                if dismissal.kind != worker_pb2.DISMISSAL_KIND_REDIAL:
+                    raise SystemExit(dismissal.reason)
+            welcomed.clear()
+        await asyncio.sleep(0.1)
+
+
+async def _main(options):
+    identity = IDENTITY
+    if options.model:
+        name = (options.served_model_name or [options.model])[0]
+        identity = read_identity(open_model(options.model), name)
+    links = rpc.InnerLinks(ServiceSettings(inner_secret=os.environ.get("STEADY_INNER_SECRET")))
+    leave = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leave.set)
+    welcomes = [asyncio.Event() for _ in range(options.count)]
+    if options.health_port:
+        probes = health.Probes(
+            lambda: True, lambda: True, lambda: all(w.is_set() for w in welcomes)
+        )
+        options.probe_server = health.serve_probes(probes, options.health_port)
+    sizes = {name: getattr(options, name) for name in ("kv_blocks", "max_context", "max_sequences")}
+    engines = [
+        FakeEngine(
+            make_hello(
+                identity=identity,
+                numerics=options.numerics,
+                revision=options.weights_revision,
+                pass_seconds=options.step_seconds or 1e-4,
+                token_seconds=1e-6,
+                **sizes,
+            ),
+            thorough=not options.light,
+        )
+        for _ in welcomes
+    ]
+    await asyncio.gather(
+        *(
+            _keep_serving(e, options, links, leave, w)
+            for e, w in zip(engines, welcomes, strict=True)
+        )
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Fake workers, for tests and benchmarks.")
+    parser.add_argument("command", nargs="?", choices=["worker"])
+    parser.add_argument("--scheduler", nargs="+", required=True)
+    parser.add_argument("--model", help="the folder whose tokenizer it claims")
+    parser.add_argument("--served-model-name", nargs="+")
+    parser.add_argument("--step-seconds", type=float, default=0.0, help="the time of one pass")
+    parser.add_argument("--count", type=int, default=1, help="workers in this process")
+    parser.add_argument("--numerics", default="fake-numerics")
+    parser.add_argument("--weights-revision", default="fake-revision")
+    parser.add_argument("--kv-blocks", type=int, default=4096)
+    parser.add_argument("--max-model-len", dest="max_context", type=int, default=4096)
+    parser.add_argument("--max-num-seqs", dest="max_sequences", type=int, default=256)
+    parser.add_argument("--light", action="store_true", help="spend little CPU on each token")
+    parser.add_argument("--health-port", type=int)
+    parser.add_argument("--threads", help="ignored")
+    asyncio.run(_main(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()
