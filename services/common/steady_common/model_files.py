@@ -10,6 +10,7 @@ from steady_common.errors import StartupError
 
 class ModelFiles(ABC):
     name: str
+    lists_every_file = True  # false when only a cache of some of them can be seen
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:

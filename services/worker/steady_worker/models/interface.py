@@ -13,6 +13,14 @@ class Model(Protocol):
     """`forward` and `logits` make only kernel calls on preallocated buffers, so they capture."""
 
     @property
+    def revision(self) -> str:
+        """A fingerprint of the checkpoint's weights and config, the same in any layout."""
+
+    @property
+    def fingerprint(self) -> str:
+        """The revision, and any quantization made at load."""
+
+    @property
     def shapes(self) -> ModelShapes: ...
 
     @property

@@ -1,0 +1,68 @@
+"""Quantizes a weight as it is read, a few rows at a time.
+
+A row's codes depend on that row alone, and every sum here is of small integers and so exact.
+Shards, threads and instruction sets therefore change no bit. bfloat16 holds every scale.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from steady_kernels.shapes import Encoding
+from steady_kernels.weights import QuantizedWeight
+from steady_worker.checkpoints.safetensors_file import StoredTensor
+from steady_worker.checkpoints.schemes.base import Format
+
+VERSION = 1  # part of the fingerprint: raise it when a code or a scale would change
+CHUNK_VALUES = 1 << 18  # the working set stays in cache
+FP8_LARGEST = 448
+SMALLEST_SCALE = 2.0**-100
+
+
+def quantize(stored: StoredTensor, format: Format) -> QuantizedWeight:
+    outputs, inputs = stored.shape
+    group = min(format.group or inputs, inputs)
+    codes = torch.empty(outputs, inputs, dtype=torch.uint8)
+    scales = torch.empty(outputs, -(-inputs // group))
+    step = max(1, CHUNK_VALUES // inputs)
+    for start in range(0, outputs, step):
+        stop = min(start + step, outputs)
+        values = stored.rows(range(start, stop)).read().float()
+        if inputs % group:
+            values = F.pad(values, (0, -inputs % group))
+        rounded, group_scales = ROUNDERS[format.encoding](values.view(-1, group))
+        codes[start:stop] = rounded.view(stop - start, -1)[:, :inputs]
+        scales[start:stop] = group_scales.view(stop - start, -1)
+    return QuantizedWeight(format.encoding, codes, scales, group, activations=format.activations)
+
+
+def _short(scales: Tensor) -> Tensor:
+    return torch.where(scales.abs() < SMALLEST_SCALE, SMALLEST_SCALE, scales.bfloat16().float())
+
+
+def _unsigned(values: Tensor, middle: int) -> Tensor:
+    return values.to(torch.int8).view(torch.uint8).add_(middle)
+
+
+def _round_fp8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _short(groups.abs().amax(1, keepdim=True) / FP8_LARGEST)
+    values = groups.div_(scales).clamp_(-FP8_LARGEST, FP8_LARGEST)
+    return values.to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+
+def _peaks(groups: Tensor) -> Tensor:
+    low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
+    return torch.where(high > -low, high, low)
+
+
+def _round_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _short(groups.abs().amax(1, keepdim=True) / 127)
+    return _unsigned(groups.div_(scales).round_().clamp_(-127, 127), 128), scales
+
+
+def _round_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    scales = _short(_peaks(groups) / -8)
+    return _unsigned(groups.div_(scales).round_().clamp_(-8, 7), 8), scales
+
+
+ROUNDERS = {Encoding.FP8: _round_fp8, Encoding.INT8: _round_int8, Encoding.INT4: _round_int4}

@@ -1,0 +1,54 @@
+"""From a checkpoint to a model on a back end."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from steady_kernels.interface import Kernels
+from steady_worker.checkpoints.checkpoint import Checkpoint
+from steady_worker.checkpoints.fingerprint import digest_settings, fingerprint, join_digests
+from steady_worker.checkpoints.reader import WeightReader
+from steady_worker.models.packer import Packer
+from steady_worker.models.spec import Matrix
+from steady_worker.models.transformer import Transformer
+from steady_worker.parallel.links import check_links
+from steady_worker.parallel.ranks import ALONE, Ranks
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    ranks: Ranks = ALONE,
+    progress: Callable[[int, int], None] | None = None,
+) -> Transformer:
+    """Fetch and load this rank's part. `progress` hears the stored bytes done, and their total."""
+    checkpoint.check_layout(ranks.layout)
+    ranks.connect(kernels.device)
+    check_links(ranks, kernels.device)
+    reader = WeightReader(checkpoint)
+    parts = list(reader.spec.parts(ranks.place))
+    tensors = reader.tensors(parts)
+    total_bytes = sum(tensor.size for tensor in tensors.values())
+    total, done = sum(part.parameters for part in parts if isinstance(part, Matrix)), 0
+
+    def advance(matrix: Matrix) -> None:
+        nonlocal done
+        done += matrix.parameters
+        if progress:
+            progress(total_bytes * done // total, total_bytes)
+
+    hasher = ThreadPoolExecutor(1, "fingerprint")
+    try:
+        hashing = {name: hasher.submit(tensor.digest) for name, tensor in tensors.items()}
+        model = Transformer(reader.spec, Packer(reader, kernels, ranks.place, advance), ranks)
+        digests = {name: future.result() for name, future in hashing.items()}
+    finally:
+        hasher.shutdown(cancel_futures=True)
+    digests["the config"] = digest_settings(checkpoint)
+    model.revision = join_digests(ranks.exchange(digests))
+    model.fingerprint = fingerprint(checkpoint, model.revision)
+    join_digests(ranks.exchange({"--quantization or the back end": _numerics(model)}))
+    return model
+
+
+def _numerics(model: Transformer) -> str:
+    return f"{model.fingerprint} {model.kernels.numerics}"
