@@ -97,6 +97,13 @@ class Link:
         self.core.commit(self.worker, result)
         return True
 
+    def join(self):
+        """Run its first canary, and stop before any other work."""
+        self.plan()
+        while self.steps and (self.worker.canary or not self.steps[0].grants) and self.compute():
+            self.commit()
+            self.plan()
+
     def kill(self):
         self.results.clear()
         self.core.drop(self.worker, "killed")
@@ -115,9 +122,8 @@ class Simulation:
     def add_worker(self, rng=None, fault=None, settle=True, **hello):
         link = Link(self.core, FakeEngine(make_hello(**hello), rng, fault))
         self.links.append(link)
-        while settle and (link.plan() | link.compute() | link.commit()):
-            if link.worker.canary is None:
-                break
+        if settle:
+            link.join()
         return link
 
     def submit_choices(self, spec, n, output_ids=(), **fields):

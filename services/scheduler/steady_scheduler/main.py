@@ -85,7 +85,9 @@ async def _run(settings: SchedulerSettings) -> ExitCode:
     service = Service(settings)
     probe_server = None
     if settings.health_port is not None:
-        probe_server = health.serve_probes(service.probes, settings.health_port)
+        probe_server = health.serve_probes(
+            service.probes, settings.health_port, settings.health_host
+        )
     logger.info("listening on %s", join_address(settings.scheduler_host, service.port))
     gc.freeze()  # what was imported need not be walked by every collection
     try:

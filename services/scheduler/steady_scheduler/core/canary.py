@@ -83,11 +83,13 @@ class Canaries:
         canary, baseline = worker.canary, self._baselines.get(worker.id)
         if not canary or not canary.attempt or baseline is None:
             return
-        for item in result.sequences:
-            if item.attempt == canary.attempt.id:
-                drawn = list(zip(item.progress.token_ids, item.logit_hashes, strict=False))
-                if drawn != baseline[canary.made : canary.made + len(drawn)]:
-                    self._differs(worker)
+        attempt = canary.attempt.id
+        if (item := next((i for i in result.sequences if i.attempt == attempt), None)) is None:
+            return
+        drawn = list(zip(item.progress.token_ids, item.logit_hashes, strict=False))
+        expected = baseline[canary.made :]
+        if drawn != (expected if item.progress.HasField("failure") else expected[: len(drawn)]):
+            self._differs(worker)
 
     def _judge(self, worker: Worker, canary: Sequence, failure: Failure | None) -> None:
         worker.canary = None

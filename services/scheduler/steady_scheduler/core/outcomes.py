@@ -132,7 +132,7 @@ class Outcomes:
 
     def close(self, sequence: Sequence, failure: pb.Failure | None = None) -> None:
         """Every sequence ends here: finished, failed or cancelled."""
-        if sequence.attempt:
+        if sequence.attempt and sequence.client:
             self._backlog.count_ending(self._clock())
         self._router.withdraw(sequence)
         if sequence.client:
