@@ -252,6 +252,8 @@ class ResumeStreamRequest(google.protobuf.message.Message):
     OFFSETS_FIELD_NUMBER: builtins.int
     FINISHED_CHOICES_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_OFFSET_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    INFO_FIELD_NUMBER: builtins.int
     id: builtins.str
     """RequestInfo.id."""
     prompt_logprobs_offset: builtins.int
@@ -264,6 +266,14 @@ class ResumeStreamRequest(google.protobuf.message.Message):
     def finished_choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The choices whose finish reason the caller has."""
 
+    @property
+    def request(self) -> global___GenerateRequest:
+        """The request as first sent. With `info`, it lets a replica go on when it finds no record."""
+
+    @property
+    def info(self) -> steadyserve.v1.generation_pb2.RequestInfo:
+        """The last RequestInfo that the caller got."""
+
     def __init__(
         self,
         *,
@@ -271,8 +281,11 @@ class ResumeStreamRequest(google.protobuf.message.Message):
         offsets: collections.abc.Iterable[builtins.int] | None = ...,
         finished_choices: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_logprobs_offset: builtins.int = ...,
+        request: global___GenerateRequest | None = ...,
+        info: steadyserve.v1.generation_pb2.RequestInfo | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["finished_choices", b"finished_choices", "id", b"id", "offsets", b"offsets", "prompt_logprobs_offset", b"prompt_logprobs_offset"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["finished_choices", b"finished_choices", "id", b"id", "info", b"info", "offsets", b"offsets", "prompt_logprobs_offset", b"prompt_logprobs_offset", "request", b"request"]) -> None: ...
 
 global___ResumeStreamRequest = ResumeStreamRequest
 

@@ -29,6 +29,9 @@ class TokenizerSettings(ModelSettings):
     scheduler_timeout: float = flag(
         10.0, "seconds of silence after which a scheduler counts as dead", low=2
     )
+    scheduler_wait: float = flag(
+        60.0, "seconds a request waits for a scheduler, or for the first worker", low=0
+    )
     slow_reader_timeout: float = flag(
         60.0, "seconds a client may leave its stream unread before it is dropped", low=0.1
     )

@@ -1,0 +1,102 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import grpc
+
+from steadyserve.answers import join
+from steadyserve.attempts import Attempts, Replicas, StreamAttempts
+from steadyserve.prompts import Messages, Options, Prompt, generate_request, prompt_field
+from steadyserve.v1 import inference_pb2 as api
+from steadyserve.v1.generation_pb2 import Chat
+
+
+class AsyncClient:
+    """`Client`, for asyncio. Make it inside the loop that will use it."""
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str] = "127.0.0.1:50051",
+        *,
+        api_key: str | None = None,
+        tls: bool | str | Path = False,
+        retry_seconds: float = 30.0,
+    ) -> None:
+        self._replicas = Replicas[grpc.aio.Channel](
+            grpc.aio, addresses, api_key, tls, retry_seconds
+        )
+
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> api.Answer:
+        return join([piece async for piece in self.stream(prompt, timeout=timeout, **options)])
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[api.Answer, None]:
+        request = generate_request(prompt, options)
+        return self._stream(StreamAttempts(self._replicas, request, timeout))
+
+    def resume(
+        self, request_id: str, offsets: Sequence[int] = (), *, timeout: float | None = None
+    ) -> AsyncGenerator[api.Answer, None]:
+        request = api.ResumeStreamRequest(id=request_id, offsets=offsets)
+        return self._stream(StreamAttempts(self._replicas, request, timeout))
+
+    async def get(self, request_id: str, *, timeout: float | None = None) -> api.GetRequestResponse:
+        return await self._call("GetRequest", api.GetRequestRequest(id=request_id), timeout)
+
+    async def cancel(
+        self, request_id: str, *, timeout: float | None = None
+    ) -> api.CancelRequestResponse:
+        return await self._call("CancelRequest", api.CancelRequestRequest(id=request_id), timeout)
+
+    async def tokenize(
+        self, prompt: str | Messages | Chat, *, timeout: float | None = None
+    ) -> list[int]:
+        request = api.TokenizeRequest(**prompt_field(prompt))
+        return list((await self._call("Tokenize", request, timeout)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        request = api.DetokenizeRequest(token_ids=token_ids)
+        return (await self._call("Detokenize", request, timeout)).text
+
+    async def model_info(self, *, timeout: float | None = None) -> api.GetModelInfoResponse:
+        return await self._call("GetModelInfo", api.GetModelInfoRequest(), timeout)
+
+    async def status(self, *, timeout: float | None = None) -> api.GetStatusResponse:
+        return await self._call("GetStatus", api.GetStatusRequest(), timeout)
+
+    async def close(self) -> None:
+        self._replicas.closed = True
+        for channel in self._replicas.channels:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _call(self, method: str, request: Any, timeout: float | None) -> Any:
+        attempts = Attempts(self._replicas, method, request, timeout)
+        while True:
+            try:
+                return await attempts.call()
+            except grpc.RpcError as failed:
+                await asyncio.sleep(attempts.pause_after(failed))
+
+    async def _stream(self, attempts: StreamAttempts) -> AsyncGenerator[api.Answer, None]:
+        while True:
+            call = attempts.call()
+            try:
+                async for response in call:
+                    yield attempts.note(response.answer)
+                return
+            except grpc.RpcError as failed:
+                await asyncio.sleep(attempts.pause_after(failed))
+            finally:
+                call.cancel()

@@ -1,0 +1,65 @@
+"""From plain Python values to request messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from steadyserve.v1.generation_pb2 import Chat, ChatMessage, Constraint, Sampling, TokenIds
+from steadyserve.v1.inference_pb2 import GenerateRequest
+
+Messages = Sequence[Mapping[str, Any] | ChatMessage]
+Prompt = str | Sequence[int] | Messages | Chat | GenerateRequest
+
+
+class Options(TypedDict, total=False):
+    """The fields of `Sampling`, and those of `GenerateRequest` beside the prompt."""
+
+    model: str
+    constraint: Constraint | Mapping[str, Any]
+    idempotency_key: str
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    min_tokens: int
+    max_tokens: int
+    ignore_eos: bool
+    logprobs: int
+    prompt_logprobs: int
+    n: int
+    allow_loops: bool
+    skip_special_tokens: bool
+    include_stop_str_in_output: bool
+    add_special_tokens: bool
+
+
+def prompt_field(prompt: Any) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if isinstance(prompt, Chat):
+        return {"chat": prompt}
+    if prompt and isinstance(prompt[0], Mapping | ChatMessage):
+        return {"chat": Chat(messages=prompt)}
+    return {"token_ids": TokenIds(ids=prompt)}
+
+
+def generate_request(prompt: Prompt, options: Options) -> GenerateRequest:
+    sampling: dict[str, Any] = dict(options)
+    if isinstance(sampling.get("stop"), str):
+        sampling["stop"] = [sampling["stop"]]
+    others = {name: sampling.pop(name, None) for name in ("model", "constraint", "idempotency_key")}
+    request = GenerateRequest()
+    if isinstance(prompt, GenerateRequest):
+        request.CopyFrom(prompt)
+    else:
+        others.update(prompt_field(prompt))
+    request.MergeFrom(
+        GenerateRequest(**others, sampling=Sampling(**sampling) if sampling else None)
+    )
+    return request

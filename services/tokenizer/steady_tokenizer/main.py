@@ -1,0 +1,106 @@
+"""Runs the tokenizer service."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+import time
+
+import uvloop
+
+from steady_common import health, telemetry
+from steady_common.errors import ExitCode, StartupError
+from steady_common.model_files import open_model
+from steady_common.rpc import join_address
+from steady_tokenizer.doors import grpc as grpc_door
+from steady_tokenizer.doors.openai.server import serve as serve_http
+from steady_tokenizer.pipeline import Pipeline
+from steady_tokenizer.settings import TokenizerSettings
+
+log = logging.getLogger(__name__)
+
+_BEAT_SECONDS = 5.0
+_STUCK_SECONDS = 60.0
+_LAST_WORDS_SECONDS = 2.0  # for the doors to deliver the errors that end a drain
+
+
+class _Life:
+    """What the probes report, from before the model's files are read."""
+
+    def __init__(self) -> None:
+        self.pipeline: Pipeline | None = None
+        self._beat_at: float | None = None
+        self.probes = health.Probes(
+            startup=lambda: self.pipeline is not None,
+            liveness=lambda: (
+                self._beat_at is None or time.monotonic() - self._beat_at < _STUCK_SECONDS
+            ),
+            readiness=lambda: self.pipeline is not None and self.pipeline.ready(),
+        )
+
+    async def beat(self) -> None:
+        while True:
+            self._beat_at = time.monotonic()
+            await asyncio.sleep(_BEAT_SECONDS)
+
+
+def run(settings: TokenizerSettings) -> int:
+    if not settings.model:
+        raise StartupError("name a model: a Hugging Face name or a folder")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # prompts have threads of our own
+    telemetry.start_tracing("tokenizer")
+    life = _Life()
+    with contextlib.ExitStack() as stack:
+        if settings.health_port is not None:
+            prober = health.serve_probes(life.probes, settings.health_port, settings.health_host)
+            stack.callback(prober.stop, None)
+        http_socket = stack.enter_context(_listen(settings.host, settings.port))
+        pipeline = Pipeline(open_model(settings.model, settings.revision), settings)
+        gc.freeze()  # later collections then skip all that was loaded
+        uvloop.run(_serve(pipeline, http_socket, life))
+    return ExitCode.OK
+
+
+async def _serve(pipeline: Pipeline, http_socket: socket.socket, life: _Life) -> None:
+    settings = pipeline.settings
+    signalled, close_doors = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    grpc_server, grpc_port = grpc_door.make_server(pipeline, life.probes)
+    await grpc_server.start()
+
+    async with asyncio.TaskGroup() as tasks:
+        background = [tasks.create_task(pipeline.run()), tasks.create_task(life.beat())]
+        http_door = tasks.create_task(serve_http(pipeline, http_socket, close_doors))
+        life.pipeline = pipeline
+        log.info(
+            "serving %s: HTTP on %s, gRPC on %s",
+            settings.names[0],
+            join_address(settings.host, http_socket.getsockname()[1]),
+            join_address(settings.host, grpc_port),
+        )
+        await signalled.wait()
+
+        log.info("draining for up to %g s", settings.drain_seconds)
+        await pipeline.drain()
+        close_doors.set()
+        await asyncio.gather(
+            grpc_server.stop(_LAST_WORDS_SECONDS),
+            asyncio.wait([http_door], timeout=_LAST_WORDS_SECONDS),
+        )
+        for task in (http_door, *background):
+            task.cancel()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server(
+            (host, port), family=family, backlog=2048, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        address = join_address(host, port)
+        raise StartupError(f"cannot listen on {address}: {error.strerror}") from error

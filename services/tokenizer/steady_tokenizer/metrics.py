@@ -1,0 +1,136 @@
+"""This replica's metrics and its schedulers', for OTLP and for Prometheus."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
+from prometheus_client.metrics_core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from steady_common import telemetry
+from steadyserve.v1.inference_pb2 import GetStatusResponse
+from steadyserve.v1.status_pb2 import WORKER_STATE_SERVING, SchedulerStatus
+
+# The buckets that OpenTelemetry's conventions for generative AI advise.
+_DURATION_BUCKETS = [0.01 * 2**i for i in range(14)]
+_FIRST_TOKEN_BUCKETS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1),
+    *(0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0),
+)
+_EACH_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5)
+
+_SCHEDULER_GAUGES: dict[str, Callable[[SchedulerStatus], float]] = {
+    "steady.sequences.waiting": lambda status: status.waiting,
+    "steady.sequences.running": lambda status: status.running,
+    "steady.workers": lambda status: sum(w.state == WORKER_STATE_SERVING for w in status.workers),
+    "steady.kv.blocks": lambda status: sum(w.kv_blocks for w in status.workers),
+    "steady.kv.blocks_used": lambda status: sum(w.kv_blocks_used for w in status.workers),
+}
+
+
+class Metrics:
+    def __init__(
+        self, model: str, status: Callable[[], GetStatusResponse], open_requests: Callable[[], int]
+    ) -> None:
+        self._status = status
+        self._counter_names: set[str] = set()
+        self._gateway_gauges = CollectorRegistry()
+        self._gateway_gauges.register(_GatewayGauges(model, status))
+        self._provider = MeterProvider(
+            [PrometheusMetricReader(), *_otlp_readers()], telemetry.resource("tokenizer")
+        )
+        self._meter = meter = self._provider.get_meter("steadyserve")
+
+        histogram = partial(meter.create_histogram, unit="s")
+        self.duration = histogram(
+            "gen_ai.server.request.duration",
+            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
+        )
+        self.first_token = histogram(
+            "gen_ai.server.time_to_first_token",
+            explicit_bucket_boundaries_advisory=_FIRST_TOKEN_BUCKETS,
+        )
+        self.each_token = histogram(
+            "gen_ai.server.time_per_output_token",
+            explicit_bucket_boundaries_advisory=_EACH_TOKEN_BUCKETS,
+        )
+        self.requests = meter.create_counter("steady.requests")
+        self.resubmissions = meter.create_counter("steady.resubmissions")
+        self.resubmissions.add(0)
+
+        for name, read in _SCHEDULER_GAUGES.items():
+            meter.create_observable_gauge(name, [partial(self._of_each_scheduler, read)])
+        own_gauges: dict[str, Callable[[], int]] = {
+            "steady.requests.open": open_requests,
+            "steady.ready": lambda: int(status().ready),
+            "steady.store.reachable": lambda: int("unreachable" not in status().store),
+        }
+        for name, value in own_gauges.items():
+            meter.create_observable_gauge(name, [partial(_single, value)])
+
+    def adopt_counters(self, status: SchedulerStatus) -> None:
+        """A scheduler names its own counters, so a new one needs no change here."""
+        for name in status.counters.keys() - self._counter_names:
+            self._counter_names.add(name)
+            read = partial(_counter_of, name)
+            self._meter.create_observable_counter(
+                f"steady.{name}", [partial(self._of_each_scheduler, read)]
+            )
+
+    def text(self) -> bytes:
+        return generate_latest(REGISTRY) + generate_latest(self._gateway_gauges)
+
+    def shutdown(self) -> None:
+        """Exports what is left."""
+        self._provider.shutdown(timeout_millis=2000)
+
+    def _of_each_scheduler(
+        self, read: Callable[[SchedulerStatus], float], options: CallbackOptions
+    ) -> Iterator[Observation]:
+        for status in self._status().schedulers:
+            yield Observation(read(status), {"scheduler": status.address})
+
+
+class _GatewayGauges(Collector):
+    """What Kubernetes inference gateways read. OpenTelemetry allows no colon in a name."""
+
+    def __init__(self, model: str, status: Callable[[], GetStatusResponse]) -> None:
+        self._model = model
+        self._status = status
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        schedulers = self._status().schedulers
+        waiting, running, _, blocks, used = (
+            sum(map(read, schedulers)) for read in _SCHEDULER_GAUGES.values()
+        )
+        for name, meaning, value in (
+            ("vllm:num_requests_waiting", "Sequences that wait for a worker.", waiting),
+            ("vllm:num_requests_running", "Sequences on a worker.", running),
+            ("vllm:kv_cache_usage_perc", "KV blocks in use, from 0 to 1.", used / (blocks or 1)),
+        ):
+            family = GaugeMetricFamily(name, meaning, labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family
+
+
+def _single(value: Callable[[], int], options: CallbackOptions) -> list[Observation]:
+    return [Observation(value())]
+
+
+def _counter_of(name: str, status: SchedulerStatus) -> int:
+    return status.counters.get(name, 0)
+
+
+def _otlp_readers() -> Sequence[MetricReader]:
+    if not telemetry.exports("metrics"):
+        return ()
+    from opentelemetry.exporter.otlp.proto.grpc import metric_exporter as over_grpc
+    from opentelemetry.exporter.otlp.proto.http import metric_exporter as over_http
+
+    if telemetry.uses_http("metrics"):
+        return [PeriodicExportingMetricReader(over_http.OTLPMetricExporter())]
+    return [PeriodicExportingMetricReader(over_grpc.OTLPMetricExporter())]

@@ -1,0 +1,1 @@
+"""From a worker's token ids to the pieces of an answer."""

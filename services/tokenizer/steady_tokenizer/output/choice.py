@@ -1,0 +1,108 @@
+"""One choice of an answer: its tokens, and the text, reasoning and tool calls that they spell."""
+
+from typing import Protocol
+
+from steady_tokenizer.output import checks, logprobs
+from steady_tokenizer.output.detokenizer import Detokenizer
+from steady_tokenizer.vocabulary import Vocabulary
+from steadyserve.internal.v1 import sequence_pb2 as sequence
+from steadyserve.internal.v1.record_pb2 import RecordHeader
+from steadyserve.v1 import generation_pb2 as public
+
+_REASON_OF_FINISH = {
+    sequence.FINISH_STOP_ID: public.FINISH_REASON_STOP,
+    sequence.FINISH_GRAMMAR: public.FINISH_REASON_STOP,
+    sequence.FINISH_LENGTH: public.FINISH_REASON_LENGTH,
+    sequence.FINISH_LOOP: public.FINISH_REASON_LOOP,
+}
+
+
+class Parser(Protocol):
+    @property
+    def made_calls(self) -> bool: ...
+
+    def feed(self, text: str, out: public.Choice, /) -> None: ...
+
+    def feed_control(self, spelling: str, out: public.Choice, /) -> bool: ...
+
+    def finish(self, out: public.Choice, /) -> None: ...
+
+
+class ChoiceWriter:
+    def __init__(
+        self, header: RecordHeader, vocabulary: Vocabulary, parser: Parser | None, offset: int
+    ) -> None:
+        """What the first `offset` tokens spell is left out: a resuming reader has it."""
+        parameters = header.parameters
+        self._vocabulary = vocabulary
+        self._options = header.text
+        self._parser = parser
+        self._offset = offset
+        self._stop_ids = frozenset(parameters.stop_ids)
+        self._max_tokens = parameters.max_tokens
+        self._wants_logprobs = parameters.HasField("logprobs")
+        self._detokenizer = Detokenizer(vocabulary, header.text, self, parameters.min_tokens)
+        self._out = public.Choice()
+        self.token_ids: list[int] = []
+        self.finish_reason = public.FINISH_REASON_UNSPECIFIED
+
+    def check(self, progress: sequence.Progress) -> None:
+        ids = progress.token_ids[:]
+        checks.check_ids(ids, self._vocabulary.size)
+        if len(self.token_ids) + len(ids) > self._max_tokens:
+            raise checks.faulty_output("more tokens than max_tokens")
+        if self._wants_logprobs:
+            checks.check_logprobs(progress.logprobs, len(ids), self._vocabulary.size)
+
+    def add(self, progress: sequence.Progress, out: public.Choice) -> None:
+        """Takes checked progress. Tokens past a stop string count nowhere."""
+        made, detokenizer = self.token_ids, self._detokenizer
+        first_new = max(len(made), self._offset)
+        for position, token_id in enumerate(progress.token_ids[:]):
+            self._out = out if len(made) >= self._offset else public.Choice()
+            made.append(token_id)
+            if self._wants_logprobs:
+                token_bytes = self._vocabulary.token_bytes
+                entries = self._out.logprobs
+                logprobs.add_entry(entries, token_id, progress.logprobs, position, token_bytes)
+            if token_id not in self._stop_ids or self._shows_stop(token_id):
+                detokenizer.add(token_id)
+            if detokenizer.stop_string is not None:
+                break
+        out.token_ids.extend(made[first_new:])
+
+        if detokenizer.stop_string is not None:
+            self.finish(public.FINISH_REASON_STOP, out)
+        elif progress.finish:
+            if (
+                progress.finish == sequence.FINISH_STOP_ID
+                and made[-1] in self._options.stop_token_ids
+            ):
+                out.stop_token_id = made[-1]
+            self.finish(_REASON_OF_FINISH[progress.finish], out)
+
+    def finish(self, reason: "public.FinishReason.ValueType", out: public.Choice) -> None:
+        self._out = out
+        self._detokenizer.finish()
+        if self._detokenizer.stop_string is not None:
+            out.stop_string = self._detokenizer.stop_string
+            reason = public.FINISH_REASON_STOP
+        if self._parser is not None:
+            self._parser.finish(out)
+            if self._parser.made_calls and reason == public.FINISH_REASON_STOP:
+                reason = public.FINISH_REASON_TOOL_CALLS
+        self.finish_reason = out.finish_reason = reason
+
+    def text(self, text: str) -> None:
+        if self._parser is None:
+            self._out.text += text
+        else:
+            self._parser.feed(text, self._out)
+
+    def control(self, spelling: str) -> None:
+        is_marker = self._parser is not None and self._parser.feed_control(spelling, self._out)
+        if not is_marker and not self._options.skip_special_tokens:
+            self.text(spelling)
+
+    def _shows_stop(self, token_id: int) -> bool:
+        return self._options.include_stop and token_id in self._options.stop_token_ids

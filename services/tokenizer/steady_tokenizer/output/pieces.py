@@ -1,0 +1,38 @@
+"""What an answer has gained since its reader last came."""
+
+from collections import deque
+
+from steadyserve.v1.generation_pb2 import Choice
+from steadyserve.v1.inference_pb2 import Answer
+
+_TOKENS_PER_PIECE = 512  # with 20 logprobs each, still far under gRPC's usual 4 MiB
+
+
+class Pieces:
+    """The newest piece grows until it is taken, so a reader that lags gets fewer messages."""
+
+    def __init__(self) -> None:
+        self._pieces: deque[Answer] = deque()
+        self._choices: dict[int, Choice] = {}
+        self._room = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._pieces)
+
+    def piece(self, tokens: int) -> Answer:
+        """The piece to put this many more tokens in."""
+        if self._room <= 0 or not self._pieces:
+            self._pieces.append(Answer())
+            self._choices = {}
+            self._room = _TOKENS_PER_PIECE
+        self._room -= tokens
+        return self._pieces[-1]
+
+    def choice(self, index: int, tokens: int) -> Choice:
+        piece = self.piece(tokens)
+        if (choice := self._choices.get(index)) is None:
+            choice = self._choices[index] = piece.choices.add(index=index)
+        return choice
+
+    def take(self) -> Answer:
+        return self._pieces.popleft()

@@ -1,0 +1,130 @@
+"""A request's answer so far, and the part of it that its reader has yet to take."""
+
+from collections.abc import Callable
+
+from steady_tokenizer.output import checks, logprobs
+from steady_tokenizer.output.choice import ChoiceWriter, Parser
+from steady_tokenizer.output.pieces import Pieces
+from steady_tokenizer.vocabulary import Vocabulary
+from steadyserve.internal.v1.record_pb2 import RecordBatch, RecordHeader
+from steadyserve.internal.v1.sequence_pb2 import Logprobs, Progress
+from steadyserve.v1.generation_pb2 import FINISH_REASON_CANCELLED, Choice, RequestInfo
+from steadyserve.v1.inference_pb2 import Answer, ResumeStreamRequest
+
+
+class Transcript:
+    """Fed the same way by a scheduler and by a stored record, so both give the same answer."""
+
+    def __init__(
+        self,
+        header: RecordHeader,
+        vocabulary: Vocabulary,
+        parser_for: Callable[[int], Parser | None],
+        reader_has: ResumeStreamRequest,
+    ) -> None:
+        self.header = header
+        self._vocabulary = vocabulary
+        offsets = dict(enumerate(reader_has.offsets))
+        self.choices = [
+            ChoiceWriter(header, vocabulary, parser_for(index), offsets.get(index, 0))
+            for index in range(header.choices)
+        ]
+        self._reader_finished = frozenset(reader_has.finished_choices)
+        self._prompt_offset = reader_has.prompt_logprobs_offset
+        self._prompt_pieces, self._pieces = Pieces(), Pieces()
+        self._prompt_tokens = len(header.prompt_ids)
+        self._tokens_taken = sum(reader_has.offsets)
+        self._info_is_news = True
+        self.info = RequestInfo()
+        self.info.CopyFrom(header.info)
+        self.cached_tokens: int | None = None
+        self.open_choices = header.choices
+        self.prompt_logprobs_done = 0
+        self._prompt_logprobs_due = 0
+        if header.parameters.HasField("prompt_logprobs"):
+            self._prompt_logprobs_due = self._prompt_tokens - 1
+            if not self._prompt_offset:
+                first = header.prompt_ids[0]
+                entries = self._prompt_pieces.piece(1).prompt_logprobs
+                entries.add(token_id=first, token=vocabulary.token_bytes[first])
+
+    @property
+    def has_news(self) -> bool:
+        return self._info_is_news or bool(self._prompt_pieces) or self._has_choice_news
+
+    @property
+    def _has_choice_news(self) -> bool:
+        """Choices wait for the last of the prompt's logprobs."""
+        return bool(self._pieces) and not (self._prompt_logprobs_due and self.open_choices)
+
+    def take(self) -> Answer:
+        """The next piece, if `has_news`."""
+        if self._prompt_pieces:
+            piece = self._prompt_pieces.take()
+        elif self._has_choice_news:
+            piece = self._pieces.take()
+        else:
+            piece = Answer()
+        if self._info_is_news:
+            self._info_is_news = False
+            piece.info.CopyFrom(self.info)
+        for choice in piece.choices:
+            self._tokens_taken += len(choice.token_ids)
+        usage = piece.usage
+        usage.prompt_tokens = self._prompt_tokens
+        usage.completion_tokens = self._tokens_taken
+        usage.cached_tokens = self.cached_tokens or 0
+        return piece
+
+    def add(self, index: int, progress: Progress) -> None:
+        writer = self.choices[index]
+        if writer.finish_reason:
+            return
+        writer.check(progress)
+        if progress.HasField("prompt_logprobs"):
+            self._add_prompt_logprobs(progress.prompt_logprobs)
+        if progress.token_ids or progress.finish:
+            if index == 0 and self._prompt_logprobs_due:
+                raise checks.faulty_output("too few prompt logprobs")
+            writer.add(progress, self._out(index, len(progress.token_ids)))
+            if writer.finish_reason:
+                self.open_choices -= 1
+
+    def add_batch(self, batch: RecordBatch) -> None:
+        if batch.numerics:
+            self.move_to(batch.numerics)
+        if batch.HasField("cached_tokens"):
+            self.cached_tokens = batch.cached_tokens
+        for index in sorted(batch.choices):
+            self.add(index, batch.choices[index])
+
+    def move_to(self, numerics: str) -> None:
+        self.info.moved_from_numerics = self.header.info.numerics
+        self.info.numerics = numerics
+        self._info_is_news = True
+
+    def cancel(self) -> None:
+        for index, writer in enumerate(self.choices):
+            if not writer.finish_reason:
+                writer.finish(FINISH_REASON_CANCELLED, self._out(index, 0))
+        self.open_choices = 0
+
+    def _out(self, index: int, tokens: int) -> Choice:
+        return Choice() if index in self._reader_finished else self._pieces.choice(index, tokens)
+
+    def _add_prompt_logprobs(self, given: Logprobs) -> None:
+        count = len(given.chosen)
+        checks.check_logprobs(given, count, self._vocabulary.size)
+        if count > self._prompt_logprobs_due:
+            raise checks.faulty_output("too many prompt logprobs")
+        first = self.prompt_logprobs_done + 1
+        for position in range(max(0, self._prompt_offset - first), count):
+            logprobs.add_entry(
+                self._prompt_pieces.piece(1).prompt_logprobs,
+                self.header.prompt_ids[first + position],
+                given,
+                position,
+                self._vocabulary.token_bytes,
+            )
+        self.prompt_logprobs_done += count
+        self._prompt_logprobs_due -= count

@@ -1,0 +1,1 @@
+"""The links to the schedulers, and the requests that run on them."""

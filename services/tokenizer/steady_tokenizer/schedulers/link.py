@@ -1,0 +1,129 @@
+"""One stream to one scheduler, which carries all of this replica's sequences there."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Protocol
+
+import grpc
+
+from steadyserve.internal.v1.scheduler_pb2 import ExchangeRequest, Output, Submission
+from steadyserve.internal.v1.scheduler_pb2_grpc import SchedulerServiceStub
+from steadyserve.internal.v1.sequence_pb2 import Identity
+from steadyserve.v1.status_pb2 import WORKER_STATE_SERVING, SchedulerStatus, WorkerStatus
+
+_TOKENS_PER_MESSAGE = 1 << 20
+
+
+class Receiver(Protocol):
+    def receive(self, choice: int, output: Output) -> None:
+        """Never raises: a request's fault is its own."""
+
+    def resubmit(self) -> None: ...
+
+    def reconsider(self) -> None:
+        """The workers have changed, so another scheduler may now be the better place."""
+
+
+class Link:
+    def __init__(self, address: str, hello: Identity) -> None:
+        self.address = address
+        self.status = SchedulerStatus()
+        self.workers: list[WorkerStatus] = []  # those that take work
+        self.silent_for = 0.0
+        self.queue_moves = 0  # counts the statuses that showed a queue, and work getting done
+        self._unreported = 0
+        self._had_output = False
+        self._handles = itertools.count(1)
+        self._receivers: dict[int, tuple[Receiver, int]] = {}
+        self._outbox = [ExchangeRequest(hello=hello)]
+        self._outbox_tokens = 0
+        self._has_mail = asyncio.Event()
+
+    @property
+    def load(self) -> float:
+        """Sequences for each worker, with those sent since the last status."""
+        sequences = self.status.waiting + self.status.running + self._unreported
+        return sequences / max(1, len(self.workers))
+
+    def serves(self, numerics: str = "", revision: str = "") -> bool:
+        """Whether it takes work and has a worker that fits. An empty value fits any."""
+        return not self.status.draining and any(
+            numerics in ("", worker.numerics) and revision in ("", worker.revision)
+            for worker in self.workers
+        )
+
+    def has(self, numerics: str) -> bool:
+        """Whether any of its workers, even one that is joining or leaving, has these numerics."""
+        return any(numerics in ("", worker.numerics) for worker in self.status.workers)
+
+    def receivers(self) -> list[Receiver]:
+        return list(dict.fromkeys(receiver for receiver, _ in self._receivers.values()))
+
+    def submit(self, submission: Submission, receiver: Receiver) -> dict[int, int]:
+        """Returns each choice's handle."""
+        for choice in submission.choices:
+            choice.handle = next(self._handles)
+            self._receivers[choice.handle] = receiver, choice.choice
+            self._outbox_tokens += len(choice.output_ids)
+        self._unreported += len(submission.choices)
+        self._next_message().submissions.append(submission)
+        self._outbox_tokens += len(submission.shared.prompt_ids)
+        self._outbox_tokens += len(submission.shared.parameters.grammar)
+        return {choice.choice: choice.handle for choice in submission.choices}
+
+    def forget(self, handle: int) -> None:
+        """For a sequence that the scheduler has ended."""
+        del self._receivers[handle]
+        self._unreported -= 1
+
+    def cancel(self, handles: Iterable[int]) -> None:
+        for handle in handles:
+            self.forget(handle)
+            self._next_message().cancels.append(handle)
+
+    async def exchange(
+        self,
+        channel: grpc.aio.Channel,
+        metadata: tuple[tuple[str, bytes], ...],
+        on_status: Callable[["Link"], None],
+    ) -> None:
+        """Runs until the stream ends."""
+        call = SchedulerServiceStub(channel).Exchange(self._messages(), metadata=metadata)
+        try:
+            async for response in call:
+                self.silent_for = 0.0
+                for output in response.outputs:
+                    self._had_output = self._had_output or not output.numerics
+                    if (found := self._receivers.get(output.handle)) is not None:
+                        found[0].receive(found[1], output)
+                if response.HasField("status"):
+                    self._take_status(response.status)
+                    on_status(self)
+        finally:
+            call.cancel()
+
+    def _take_status(self, status: SchedulerStatus) -> None:
+        made = "generated_tokens"
+        worked = self._had_output or status.counters.get(made) != self.status.counters.get(made)
+        if status.waiting and worked:
+            self.queue_moves += 1
+        status.address = self.address
+        self.status = status
+        self.workers = [w for w in status.workers if w.state == WORKER_STATE_SERVING]
+        self._unreported = 0
+        self._had_output = False
+
+    def _next_message(self) -> ExchangeRequest:
+        if not self._outbox or self._outbox_tokens > _TOKENS_PER_MESSAGE:
+            self._outbox.append(ExchangeRequest())
+            self._outbox_tokens = 0
+        self._has_mail.set()
+        return self._outbox[-1]
+
+    async def _messages(self) -> AsyncIterator[ExchangeRequest]:
+        while True:
+            while self._outbox:
+                yield self._outbox.pop(0)
+            self._has_mail.clear()
+            await self._has_mail.wait()

@@ -1,0 +1,1 @@
+"""Request records, in this process or in Redis."""

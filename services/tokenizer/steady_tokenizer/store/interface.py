@@ -1,0 +1,80 @@
+"""What a store does. It holds bytes: `records` gives them their meaning."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+LEASE_SECONDS = 5.0
+
+
+class StoreUnavailable(Exception):
+    pass
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"  # also what a running record is once its lease has run out
+    FINISHED = "finished"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (State.RUNNING, State.PAUSED)
+
+
+@dataclass
+class Stored:
+    header: bytes
+    batches: list[bytes]
+    state: State
+    error: bytes = b""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Changes a record only if `lease` holds it. Sending one twice does no harm."""
+
+    key: str
+    lease: str
+    state: State
+    header: bytes  # if not empty, a missing record is created
+    first_batch: int
+    batches: Sequence[bytes]
+    error: bytes = b""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A record after an update."""
+
+    state: State | None  # None: there is no such record
+    held: bool  # by the update's lease
+    batches: int
+
+
+class Store(ABC):
+    """Each call is atomic for each record, and raises StoreUnavailable rather than hang."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @abstractmethod
+    async def save(self, updates: Sequence[Update]) -> list[Standing]:
+        """Also renews each record's lease and time to live. A final state is never left."""
+
+    @abstractmethod
+    async def load(self, key: str) -> Stored | None: ...
+
+    @abstractmethod
+    async def take_over(self, key: str, lease: str) -> Stored | None:
+        """Loads a record and, unless its state is final, makes `lease` its one writer."""
+
+    @abstractmethod
+    async def cancel(self, key: str) -> State | None:
+        """Returns the state that the record is left in."""
+
+    async def run(self) -> None:  # noqa: B027
+        """Any upkeep, until it is cancelled."""

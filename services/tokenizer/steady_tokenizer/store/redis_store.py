@@ -1,0 +1,178 @@
+"""Records in Redis: one hash each, changed only by scripts, on Redis's own clock.
+
+The fields are header, state, error, lease, lease_until (milliseconds), batches (a count), and
+the batches themselves under 0, 1, 2 and so on.
+"""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from steady_common.errors import StartupError
+from steady_tokenizer.store.interface import (
+    LEASE_SECONDS,
+    Standing,
+    State,
+    Store,
+    Stored,
+    StoreUnavailable,
+    Update,
+)
+
+log = logging.getLogger(__name__)
+
+KEY_PREFIX = "steadyserve:request:"
+_PROBE_KEY = "steadyserve:probe"
+_TIMEOUT_TICKS, _TICK_SECONDS = 4, 0.5
+_PROBE_SECONDS = 2.0
+_CONNECTIONS = 16
+
+_PRELUDE = f"""
+local key, ttl, lease = KEYS[1], ARGV[1], ARGV[2]
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local state = redis.call('HGET', key, 'state')
+local open = state == 'running' or state == 'paused'
+local function hold()
+  local expiry = string.format('%d', now + {round(LEASE_SECONDS * 1000)})
+  redis.call('HSET', key, 'lease', lease, 'lease_until', expiry)
+end
+"""
+_SAVE = f"""{_PRELUDE}
+local new_state, header, cause, first = ARGV[3], ARGV[4], ARGV[5], tonumber(ARGV[6])
+if not state then
+  if header == '' then return {{'', 0, 0}} end
+  redis.call('HSET', key, 'header', header, 'state', 'running', 'lease', lease, 'batches', 0)
+  state, open = 'running', true
+end
+local held = redis.call('HGET', key, 'lease') == lease
+local batches = tonumber(redis.call('HGET', key, 'batches'))
+if held and first <= batches then
+  for i = 7, #ARGV do redis.call('HSET', key, first + i - 7, ARGV[i]) end
+  batches = math.max(batches, first + #ARGV - 6)
+  redis.call('HSET', key, 'batches', batches)
+  if open then
+    state = new_state
+    redis.call('HSET', key, 'state', state, 'error', cause)
+  end
+  hold()
+end
+redis.call('PEXPIRE', key, ttl)
+return {{state, held and 1 or 0, batches}}
+"""
+_LOAD = f"""{_PRELUDE}
+if lease ~= '' then
+  if open then hold() end
+  redis.call('PEXPIRE', key, ttl)
+end
+if state == 'running' and tonumber(redis.call('HGET', key, 'lease_until') or 0) < now then
+  state = 'paused'
+end
+return {{state or '', redis.call('HGETALL', key)}}
+"""
+_CANCEL = f"""{_PRELUDE}
+if not open then return state or '' end
+redis.call('HSET', key, 'state', 'cancelled')
+return 'cancelled'
+"""
+
+
+class RedisStore(Store):
+    """After one failure, calls fail at once until a probe succeeds: an outage costs one wait."""
+
+    def __init__(self, url: str, ttl: float) -> None:
+        try:
+            pool = BlockingConnectionPool.from_url(
+                url, max_connections=_CONNECTIONS, retry=Retry(NoBackoff(), 1)
+            )
+        except ValueError as error:  # its text could quote the password
+            raise StartupError("--redis-url must look like redis://HOST:PORT/0") from error
+        self._redis = Redis.from_pool(pool)
+        self._ttl_ms = round(ttl * 1000)
+        self._reachable = True
+
+    @property
+    def description(self) -> str:
+        return "redis" if self._reachable else "redis unreachable"
+
+    async def save(self, updates: Sequence[Update]) -> list[Standing]:
+        commands = [
+            self._script(
+                _SAVE, u.key, u.lease, u.state.value, u.header, u.error, u.first_batch, *u.batches
+            )
+            for u in updates
+        ]
+        return [
+            Standing(_state(state), bool(held), batches)
+            for state, held, batches in await self._call(commands)
+        ]
+
+    async def load(self, key: str) -> Stored | None:
+        return await self.take_over(key, lease="")
+
+    async def take_over(self, key: str, lease: str) -> Stored | None:
+        [(state, flat)] = await self._call([self._script(_LOAD, key, lease)])
+        if (known := _state(state)) is None:
+            return None
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
+        batches = [fields[b"%d" % i] for i in range(int(fields[b"batches"]))]
+        return Stored(fields[b"header"], batches, known, fields.get(b"error", b""))
+
+    async def cancel(self, key: str) -> State | None:
+        [state] = await self._call([self._script(_CANCEL, key, "")])
+        return _state(state)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    # A write, since a Redis that is full or read-only still answers PING.
+                    await self._send([("SET", _PROBE_KEY, 1, "EX", 60)])
+                except StoreUnavailable:
+                    await asyncio.sleep(_TICK_SECONDS)
+                    continue
+                if not self._reachable:
+                    log.info("Redis is back")
+                self._reachable = True
+                await asyncio.sleep(_PROBE_SECONDS)
+        finally:
+            await self._redis.connection_pool.disconnect()
+
+    def _script(self, script: str, key: str, lease: str, *arguments: Any) -> tuple[Any, ...]:
+        return "EVAL", script, 1, KEY_PREFIX + key, self._ttl_ms, lease, *arguments
+
+    async def _call(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+        if not self._reachable:
+            raise StoreUnavailable
+        return await self._send(commands)
+
+    async def _send(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        sending = asyncio.ensure_future(pipeline.execute())
+        try:
+            # In ticks, so that a pause of this process is not taken for an outage.
+            for _ in range(_TIMEOUT_TICKS):
+                if (await asyncio.wait([sending], timeout=_TICK_SECONDS))[0]:
+                    return sending.result()
+            raise TimeoutError("no answer")
+        except (RedisError, OSError) as error:
+            if self._reachable:
+                # A pipeline's error quotes its command, which holds a prompt's ids.
+                cause = str(error).rpartition("caused error: ")[2]
+                log.warning("Redis is unreachable; serving goes on without records: %s", cause)
+            self._reachable = False
+            raise StoreUnavailable from error
+        finally:
+            sending.cancel()
+
+
+def _state(stored: bytes) -> State | None:
+    return State(stored.decode()) if stored else None

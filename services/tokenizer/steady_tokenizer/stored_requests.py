@@ -1,0 +1,93 @@
+"""A caller's records, with every way of not getting one turned into a RequestError."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from steady_common.errors import RequestError, Status
+from steady_tokenizer.store import records
+from steady_tokenizer.store.interface import State, StoreUnavailable
+from steady_tokenizer.store.recorder import Recorder, Recording, new_lease
+from steady_tokenizer.store.records import Record
+from steadyserve.internal.v1.record_pb2 import RecordHeader
+from steadyserve.v1.inference_pb2 import ResumeStreamRequest
+
+_REQUEST_ID = re.compile(r"(?:chatcmpl-|cmpl-)?([0-9a-f]{32})")
+
+
+class StoredRequests:
+    def __init__(self, recorder: Recorder, tokenizer_digest: str) -> None:
+        self._recorder = recorder
+        self._store = recorder.store
+        self._tokenizer_digest = tokenizer_digest
+
+    async def read(self, key: str) -> Record | None:
+        await self._recorder.flush()  # so that a caller sees what has just ended here
+        with _reaching_store():
+            stored = await self._store.load(key)
+        return stored and records.decode(stored, self._tokenizer_digest)
+
+    async def take_over(self, key: str) -> tuple[Record, Recording]:
+        """A former writer goes on serving its own reader, but no longer writes."""
+        lease = new_lease()
+        with _reaching_store():
+            stored = await self._store.take_over(key, lease)
+        if stored is None:
+            raise store_unavailable()  # it was there a moment ago
+        recording = Recording(key, lease, stored.batches)
+        recording.header, recording.held = stored.header, not stored.state.is_final
+        return records.decode(stored, self._tokenizer_digest), recording
+
+    async def cancel(self, key: str) -> State | None:
+        await self._recorder.flush()
+        with _reaching_store():
+            return await self._store.cancel(key)
+
+
+def request_id_of(given: str) -> str:
+    """Takes an id as either door reports it."""
+    if (match := _REQUEST_ID.fullmatch(given)) is None:
+        raise no_such_request(given)
+    return match[1]
+
+
+def check_offsets(reader_has: ResumeStreamRequest, header: RecordHeader) -> None:
+    offsets = reader_has.offsets
+    if len(offsets) > header.choices or max(offsets, default=0) > header.parameters.max_tokens:
+        raise RequestError(
+            f"the request has {header.choices} choices of at most "
+            f"{header.parameters.max_tokens} tokens; the offsets do not fit that",
+            param="offsets",
+        )
+    if max(reader_has.finished_choices, default=0) >= header.choices:
+        raise RequestError(f"the request has {header.choices} choices", param="finished_choices")
+    if reader_has.prompt_logprobs_offset > len(header.prompt_ids):
+        raise RequestError(
+            f"the prompt has {len(header.prompt_ids)} tokens", param="prompt_logprobs_offset"
+        )
+
+
+def no_such_request(request_id: str) -> RequestError:
+    return RequestError(
+        f"there is no request {request_id[:64]!r} for this API key; its record may have expired",
+        Status.NOT_FOUND,
+        param="id",
+        code="request_not_found",
+    )
+
+
+def store_unavailable() -> RequestError:
+    return RequestError(
+        "the request store is unreachable; requests without an idempotency key are still served",
+        Status.UNAVAILABLE,
+        code="store_unavailable",
+        retry_after=1,
+    )
+
+
+@contextlib.contextmanager
+def _reaching_store() -> Iterator[None]:
+    try:
+        yield
+    except StoreUnavailable as error:
+        raise store_unavailable() from error
