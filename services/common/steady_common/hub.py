@@ -1,18 +1,32 @@
-"""A model on the Hugging Face hub."""
+"""A model on the Hugging Face hub, or in its cache when the hub is out of reach."""
 
+import contextlib
+import logging
+import os
+import re
+import time
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
+from huggingface_hub import constants, errors, get_token, hf_hub_download, model_info
+from huggingface_hub.utils import tqdm
 
-from steady_common.model_files import ModelFiles
+from steady_common.errors import StartupError
+from steady_common.model_files import FolderFiles, ModelFiles
+
+log = logging.getLogger(__name__)
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+REPORT_SECONDS = 2
+SMALLEST_REPORTED_BYTES = 10_000_000
 
 
 class HubFiles(ModelFiles):
-    def __init__(self, name: str, revision: str | None) -> None:
+    """Every file comes from one commit, even if the branch moves meanwhile."""
+
+    def __init__(self, name: str, revision: str, commit: str, sizes: dict[str, int]) -> None:
         self.name = name
-        info = huggingface_hub.model_info(name, revision=revision, files_metadata=True)
-        self._commit = info.sha
-        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        self._revision, self._commit, self._sizes = revision, commit, sizes
 
     def sizes(self) -> dict[str, int]:
         return {name: size for name, size in self._sizes.items() if "/" not in name}
@@ -20,4 +34,118 @@ class HubFiles(ModelFiles):
     def find(self, file_name: str) -> Path | None:
         if file_name not in self._sizes:
             return None
-        return Path(huggingface_hub.hf_hub_download(self.name, file_name, revision=self._commit))
+        try:
+            path = hf_hub_download(
+                self.name, file_name, revision=self._commit, tqdm_class=_LoggedProgress
+            )
+        except Exception as error:  # the client passes on whatever its transport raises
+            raise _refusal(self.name, self._revision, error) or StartupError(
+                f"cannot download {file_name} of {self.name} into {constants.HF_HUB_CACHE}: "
+                f"{_first_line(error.__cause__ or error)}"
+            ) from error
+        self._remember_commit()
+        return Path(path)
+
+    def _remember_commit(self) -> None:
+        """The client records a branch's commit, for offline use, only when asked by branch."""
+        ref = _cache_of(self.name) / "refs" / self._revision
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            if self._revision != self._commit and _read_ref(ref) != self._commit:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = ref.with_name(f"{ref.name}.{os.getpid()}")
+                draft.write_text(self._commit)
+                draft.replace(ref)
+
+
+class CachedFiles(FolderFiles):
+    lists_every_file = False
+
+    def __init__(self, name: str, folder: Path, why: str) -> None:
+        super().__init__(folder)
+        self.name, self._why = name, why
+
+    def path(self, file_name: str) -> Path:
+        if (found := self.find(file_name)) is None:
+            raise StartupError(f"{file_name} of {self.name} is not in the cache, and {self._why}")
+        return found
+
+
+def open_hub_model(name: str, revision: str | None) -> ModelFiles:
+    revision = revision or "main"
+    if {"", ".", ".."} & set(revision.split("/")):
+        raise StartupError(f"--revision {revision} is not a branch, tag or commit")
+    try:
+        info = model_info(
+            name, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
+        )
+    except errors.OfflineModeIsEnabled:
+        return _open_cached(name, revision, "HF_HUB_OFFLINE is set")
+    except Exception as error:  # the client passes on whatever its transport raises
+        if refusal := _refusal(name, revision, error):
+            raise refusal from error
+        why = f"{constants.ENDPOINT} is out of reach ({_first_line(error)})"
+        cached = _open_cached(name, revision, why)
+        log.warning("%s: using the cached copy of %s", why, name)
+        return cached
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    return HubFiles(name, revision, info.sha or revision, sizes)
+
+
+def _open_cached(name: str, revision: str, why: str) -> ModelFiles:
+    cache = _cache_of(name)
+    commit = revision if COMMIT.fullmatch(revision) else _read_ref(cache / "refs" / revision)
+    if not commit or not (folder := cache / "snapshots" / commit).is_dir():
+        raise StartupError(
+            f"{name} is not a folder, its revision {revision} is not in the cache "
+            f"({constants.HF_HUB_CACHE}), and {why}"
+        )
+    return CachedFiles(name, folder, why)
+
+
+def _refusal(name: str, revision: str, error: Exception) -> StartupError | None:
+    """What to do, if the hub said no."""
+    token = "HF_TOKEN to a token of an account that has access"
+    remedy = f"Your token does not open it: set {token}" if get_token() else f"Set {token}"
+    if isinstance(error, errors.HFValidationError):
+        return StartupError(f"{name} is not a folder, nor a hub name such as OWNER/MODEL")
+    if isinstance(error, errors.GatedRepoError):
+        return StartupError(
+            f"{name} is gated: accept its terms at {constants.ENDPOINT}/{name}. {remedy}"
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return StartupError(f"{name} has no branch, tag or commit {revision}: check --revision")
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return StartupError(
+            f"{name} is not a folder, and {constants.ENDPOINT} offers no such model "
+            f"(HTTP {error.response.status_code}). Check the spelling. Is it private? {remedy}"
+        )
+    return None
+
+
+def _cache_of(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / "--".join(["models", *name.split("/")])
+
+
+def _read_ref(ref: Path) -> str | None:
+    return ref.read_text().strip() if ref.is_file() else None
+
+
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).splitlines()), type(error).__name__)
+
+
+class _LoggedProgress(tqdm):
+    """Lines in the log, which work where a bar cannot: under a supervisor, or in a container."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **{**options, "disable": True})
+        self._what, self._due = options.get("desc"), 0.0
+
+    def update(self, n: float | None = 1) -> None:
+        self.n += n or 0
+        total = self.total or 0
+        due = time.monotonic() >= self._due or self.n == total
+        if due and max(total, self.n) >= SMALLEST_REPORTED_BYTES:
+            self._due = time.monotonic() + REPORT_SECONDS
+            whole = f" of {total / 1e6:,.0f}" if total else ""
+            log.info("downloading %s: %s%s MB", self._what, f"{self.n / 1e6:,.0f}", whole)

@@ -1,6 +1,8 @@
 """A model's files, in a folder or on the hub. A hub file is fetched only when it is asked for."""
 
+import difflib
 import json
+import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ class ModelFiles(ABC):
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """The size in bytes of each file at the model's top level. It downloads nothing."""
+        """The size in bytes of each file at the model's top level. 0 where a hub does not say."""
 
     @abstractmethod
     def find(self, file_name: str) -> Path | None:
@@ -48,7 +50,12 @@ class FolderFiles(ModelFiles):
         self._folder = folder
 
     def sizes(self) -> dict[str, int]:
-        return {p.name: p.stat().st_size for p in self._folder.iterdir() if p.is_file()}
+        try:
+            # Names that begin with a dot are not the model's: macOS adds ._NAME beside each file.
+            paths = (path for path in self._folder.iterdir() if not path.name.startswith("."))
+            return {path.name: path.stat().st_size for path in paths if path.is_file()}
+        except OSError as error:
+            raise StartupError(f"cannot read {self._folder}: {error.strerror}") from error
 
     def find(self, file_name: str) -> Path | None:
         path = self._folder / file_name
@@ -68,9 +75,26 @@ def read_text(path: Path) -> str:
 
 
 def open_model(model: str, revision: str | None = None) -> ModelFiles:
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
+    """A folder wins over a hub name that is spelled the same."""
+    if not model:
+        raise StartupError("name a model: a folder, or a hub name such as OWNER/MODEL")
+    folder = Path(os.path.expanduser(model))
+    if os.path.isdir(folder):
         return FolderFiles(folder)
-    from steady_common.hub import HubFiles
+    if os.path.isfile(folder):
+        kind = "a GGUF file, which is not served" if folder.suffix == ".gguf" else "a file"
+        raise StartupError(f"{model} is {kind}: name a folder with config.json and safetensors")
+    if model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1:
+        raise StartupError(f"there is no folder {model}{_nearest_folder(folder)}")
+    from steady_common.hub import open_hub_model
 
-    return HubFiles(model, revision)
+    return open_hub_model(model, revision)
+
+
+def _nearest_folder(folder: Path) -> str:
+    try:
+        names = [path.name for path in folder.parent.iterdir() if path.is_dir()]
+    except OSError:
+        return ""
+    near = difflib.get_close_matches(folder.name, names, 1)
+    return f"; did you mean {folder.with_name(near[0])}?" if near else ""

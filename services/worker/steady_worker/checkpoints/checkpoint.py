@@ -1,4 +1,4 @@
-"""All that can be known of a model from its configs: no weights are read, and torch is not needed."""
+"""All that the configs tell of a model. No weights are read, and torch is not needed."""
 
 from collections import Counter
 from dataclasses import dataclass

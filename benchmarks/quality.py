@@ -1,0 +1,128 @@
+"""Mean KL divergence from transformers in float32: ours, and llama.cpp's on the same tokens.
+
+    python -m benchmarks.quality MODEL [--llama-cpp BIN_FOLDER --gguf Q8_0.gguf Q4_0.gguf]
+
+llama.cpp scores only the second half of each window, so the table has that figure for both.
+"""
+
+import argparse
+import re
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from steady_common.model_files import open_model
+from steady_kernels.backends import load_kernels
+from steady_kernels.interface import Kernels
+from steady_worker.checkpoints.checkpoint import open_checkpoint
+from steady_worker.models.loading import load_model
+from steady_worker.models.transformer import Transformer
+from steady_worker.runner import Capacity, Pass, Runner, Sampling
+
+TOPICS = ("execmodel", "objects", "exceptions", "naming", "truth")
+WINDOWS, WINDOW = 4, 512
+SCORED_BY_LLAMA_CPP = slice(WINDOW // 2, WINDOW - 1)
+LLAMA_CPP_FLOOR = 16  # its file keeps log-probabilities down to this far below the best
+
+
+def prose_ids(model: str) -> Tensor:
+    ids = AutoTokenizer.from_pretrained(model)("\n".join(topics[t] for t in TOPICS))["input_ids"]
+    return torch.tensor(ids[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)
+
+
+def reference_logprobs(model: str, ids: Tensor) -> list[Tensor]:
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with torch.no_grad():
+        return [oracle(window[None]).logits[0].log_softmax(-1) for window in ids]
+
+
+def load(model: str, quantization: str, kernels: Kernels) -> Transformer:
+    return load_model(open_checkpoint(open_model(model), quantization), kernels)
+
+
+def divergences(model: Transformer, ids: Tensor, reference: list[Tensor]) -> Tensor:
+    """KL at each position, [windows, window]."""
+    pairs = zip(reference, _logprobs(model, ids), strict=True)
+    return torch.stack([(p.exp() * (p - q)).sum(-1) for p, q in pairs])
+
+
+def _logprobs(model: Transformer, ids: Tensor) -> Iterator[Tensor]:
+    capacity = Capacity(sequences=1, batch_tokens=WINDOW, context=WINDOW, logit_rows=WINDOW)
+    runner = Runner(model.kernels, model, model.shapes.vocab, capacity)
+    blocks = -(-WINDOW // model.kernels.block_size)
+    runner.allocate_kv(blocks)
+    runner.slots.begin(0, Sampling())
+    runner.slots.set_blocks(0, 0, list(range(blocks)))
+    for window in ids.tolist():
+        plan = Pass()
+        plan.score(plan.add(0, 0, window), window)
+        yield runner.logits(plan).log_softmax(-1)
+
+
+def write_llama_cpp_base(path: Path, ids: Tensor, reference: list[Tensor]) -> None:
+    """The file that llama-perplexity takes as the truth: ids, then 16-bit log-probabilities."""
+    vocab = reference[0].shape[1]
+    with path.open("wb") as file:
+        file.write(b"_logits_" + struct.pack("<3i", WINDOW, vocab, WINDOWS))
+        file.write(ids.int().numpy().tobytes())
+        for window in reference:
+            for row in window[SCORED_BY_LLAMA_CPP]:
+                floor = max(float(row.min()), float(row.max()) - LLAMA_CPP_FLOOR)
+                step = (float(row.max()) - floor) / 65535
+                codes = ((row - floor) / step).clamp(0, 65535).round().numpy().astype("<u2")
+                file.write(struct.pack("<2f", step, floor) + codes.tobytes() + bytes(vocab % 2 * 2))
+
+
+def llama_cpp_divergence(binaries: Path, gguf: Path, base: Path, threads: int) -> float:
+    command = [str(binaries / "llama-perplexity"), "-m", str(gguf), "-t", str(threads)]
+    command += ["-c", str(WINDOW), "--kl-divergence", "--kl-divergence-base", str(base)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if not (found := re.search(r"Mean\s+KLD:\s+(\S+)", done.stdout + done.stderr)):
+        raise SystemExit(f"llama-perplexity gave no KL:\n{done.stderr[-2000:]}")
+    return float(found[1])
+
+
+def gguf_tensor_bytes(path: Path) -> int:
+    from gguf import GGUFReader
+
+    return sum(int(tensor.n_bytes) for tensor in GGUFReader(path).tensors)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--quantization", nargs="*", default=["none", "int8", "int4", "fp8"])
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama-perplexity")
+    parser.add_argument("--gguf", type=Path, nargs="+", default=[])
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+    if args.gguf and not args.llama_cpp:
+        parser.error("--gguf needs --llama-cpp")
+
+    ids = prose_ids(args.model)
+    reference = reference_logprobs(args.model, ids)
+    print("| weights | MiB | KL, second halves | KL, all tokens |\n|---|---|---|---|")
+    for quantization in args.quantization:
+        model = load(args.model, quantization, load_kernels(args.device, args.threads))
+        size = sum(tensor.nbytes for tensor in model.weight_tensors) / 2**20
+        kl = divergences(model, ids, reference)
+        halves = kl[:, SCORED_BY_LLAMA_CPP].mean()
+        print(f"| {quantization} | {size:.1f} | {halves:.5f} | {kl.mean():.5f} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        write_llama_cpp_base(base := Path(folder) / "base.kld", ids, reference)
+        for gguf in args.gguf:
+            theirs = llama_cpp_divergence(args.llama_cpp, gguf, base, args.threads)
+            size = gguf_tensor_bytes(gguf) / 2**20
+            print(f"| llama.cpp {gguf.name} | {size:.1f} | {theirs:.5f} | |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

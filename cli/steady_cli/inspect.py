@@ -1,0 +1,135 @@
+"""`steady inspect`: what a model's configs say. It fetches no weights and needs no torch."""
+
+import argparse
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+from steady_cli import flags
+from steady_common.errors import ExitCode, StartupError
+from steady_common.model_files import open_model
+from steady_worker.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from steady_worker.parallel.layout import Layout
+from steady_worker.settings import WorkerSettings
+
+SHARED_WITH_WORKER = (
+    *("model", "revision", "quantization", "max_model_len"),
+    *("tensor_parallel_size", "pipeline_parallel_size"),
+)
+OPTIONS = [o for o in flags.options_of(WorkerSettings) if o.name in SHARED_WITH_WORKER]
+LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(.+)")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_options(parser, OPTIONS, "flags")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = WorkerSettings(**flags.given_values(args, OPTIONS))
+    layout = Layout(settings.tensor_parallel_size, settings.pipeline_parallel_size)
+    files = open_model(settings.model, settings.revision)
+    try:
+        checkpoint = open_checkpoint(files, settings.quantization)
+        report = describe(checkpoint, layout, settings.max_model_len or checkpoint.max_context)
+    except StartupError as error:
+        if not args.json:
+            raise StartupError(f"not supported: {error}") from error
+        print(json.dumps({"model": files.name, "supported": False, "reason": str(error)}, indent=2))
+        return ExitCode.CANNOT_START
+    print(json.dumps(report, indent=2) if args.json else render(report))
+    return ExitCode.OK
+
+
+def describe(checkpoint: Checkpoint, layout: Layout, context: int) -> dict[str, Any]:
+    checkpoint.check_layout(layout)
+    if context > checkpoint.max_context:
+        raise StartupError(
+            f"--max-model-len {context} is past the model's context of {checkpoint.max_context}"
+        )
+    return {
+        "model": checkpoint.files.name,
+        "supported": True,
+        "family": checkpoint.family,
+        "format": checkpoint.description,
+        "parameters": checkpoint.spec.parameters,
+        "layers": len(checkpoint.spec.layers),
+        "max_context": checkpoint.max_context,
+        "tensor_parallel_sizes": checkpoint.tensor_parallel_sizes,
+        "modules": _module_formats(checkpoint),
+        "memory": {
+            "tensor_parallel_size": layout.tensor,
+            "pipeline_parallel_size": layout.pipeline,
+            "context": context,
+            "weight_bytes": checkpoint.weight_bytes(layout),
+            "kv_bytes_per_token": checkpoint.kv_bytes_per_token(layout),
+            "kv_bytes": checkpoint.kv_bytes_per_token(layout) * context,
+        },
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    memory, count = report["memory"], report["parameters"]
+    rounded = f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.1f} M"
+    facts = {
+        "family": f"{report['family']}, {report['layers']} layers",
+        "format": report["format"],
+        "parameters": f"{count:,} ({rounded})",
+        "context": f"{report['max_context']:,} tokens",
+        "tensor-parallel sizes": ", ".join(map(str, report["tensor_parallel_sizes"])),
+    }
+    needs = {
+        "weights": _size(memory["weight_bytes"]),
+        f"KV for {memory['context']:,} tokens": (
+            f"{_size(memory['kv_bytes'])} ({_size(memory['kv_bytes_per_token'])} a token)"
+        ),
+        "together": _size(memory["weight_bytes"] + memory["kv_bytes"]),
+    }
+    layout = f"TP {memory['tensor_parallel_size']} x PP {memory['pipeline_parallel_size']}"
+    sections = {
+        f"{report['model']} is supported": facts,
+        "Modules": report["modules"],
+        f"Memory of the fullest rank at {layout}, estimated": needs,
+    }
+    return "\n\n".join(f"{title}\n{_table(rows)}" for title, rows in sections.items())
+
+
+def _module_formats(checkpoint: Checkpoint) -> dict[str, str]:
+    """Every module, with the layers and experts that share a format named together."""
+    formats, layers = {}, defaultdict(list)
+    experts: dict[tuple[int, str, str, str], list[int]] = defaultdict(list)
+    for matrix, format in checkpoint.formats.items():
+        if not (layer := LAYER.fullmatch(matrix.name)):
+            formats[matrix.name] = str(format)
+        elif expert := EXPERT.fullmatch(layer[2]):
+            experts[int(layer[1]), expert[1], expert[3], str(format)].append(int(expert[2]))
+        else:
+            layers[layer[2], str(format)].append(int(layer[1]))
+    for (index, before, after, words), numbers in experts.items():
+        layers[f"{before}.{_runs(numbers)}.{after}", words].append(index)
+    for (name, words), numbers in layers.items():
+        formats[f"model.layers.{_runs(numbers)}.{name}"] = words
+    if checkpoint.spec.tied:
+        formats[checkpoint.spec.head.name] = "tied to the embedding"
+    return formats
+
+
+def _runs(numbers: Iterable[int]) -> str:
+    """0, 1, 2 and 5 are {0-2,5}."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return text if text.isdigit() else f"{{{text}}}"
+
+
+def _table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"  {name:{width}}  {value}" for name, value in rows.items())
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 10) // 10, 4)
+    return f"{count / 1024**power:,.1f} {'KMGT'[power - 1]}iB"
