@@ -191,6 +191,17 @@ def test_a_newcomer_must_equal_its_peers_but_not_other_numerics():
     assert sim.guards_fired == {"newcomer_mismatches": 1, "quarantines": 1}
 
 
+def test_a_wrong_worker_that_came_first_is_outvoted_by_two_others_but_not_by_one_twice():
+    sim = Simulation()
+    wrong = sim.add_worker(description="first", fault=always_wrong)
+    turned_away = [sim.add_worker(description="second") for _ in range(3)]
+    assert quarantined(sim) == turned_away
+    sim.add_worker(description="third"), sim.add_worker(description="second")
+    sim.run()
+    assert quarantined(sim) == [wrong, *turned_away]
+    assert len(sim.core.status().workers) == 2
+
+
 def test_a_lone_worker_that_started_wrong_does_not_lock_out_its_restart():
     sim = Simulation()
     wrong = sim.add_worker(fault=always_wrong)

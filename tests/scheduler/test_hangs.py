@@ -40,6 +40,18 @@ def test_only_the_request_that_breaks_a_worker_alone_is_failed(error, at):
     sim.assert_idle()
 
 
+def test_a_request_is_not_cleared_by_being_resubmitted():
+    sim = Simulation()
+    spec = make_spec([1], seed=12)
+    spec.request_id = "the same each time"
+    for _ in range(3):
+        sim.add_worker(fault=poison(Died, 0))
+        answer = sim.submit(spec, resubmitted=True)
+        sim.run()
+        sim.cancel(answer)
+    assert answer.failure == pb.FAILURE_KIND_POISON
+
+
 def test_a_passing_error_fails_nobody_and_batching_resumes():
     count = itertools.count()
 

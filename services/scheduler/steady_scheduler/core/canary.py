@@ -52,6 +52,7 @@ class Canaries:
         self._welcome = welcome
         self._quarantine = quarantine
         self._baselines: dict[str, Trace] = {}  # by id, so a redial finds its own
+        self._dissent: dict[tuple[object, ...], set[str]] = {}  # who was turned away with what
 
     def send(self, worker: Worker, *, alone: bool = False) -> None:
         """Have it run one next. Alone, it goes before the suspects that are queued after it."""
@@ -115,18 +116,31 @@ class Canaries:
 
     def _admit(self, worker: Worker, trace: Trace) -> None:
         spec = canary_spec(worker.vocab_size, worker.max_context)
-        for peer in self._roster.workers.values():
-            if (
-                peer.state != WORKER_STATE_JOINING
-                and peer.numerics == worker.numerics
-                and self._baselines.get(peer.id, trace) != trace
-                and canary_spec(peer.vocab_size, peer.max_context) == spec
-            ):
-                self._counters["newcomer_mismatches"] += 1
-                self._quarantine(worker, f"its canary differs from that of {peer}, its equal")
+        opponents = [
+            peer
+            for peer in self._roster.workers.values()
+            if peer.state != WORKER_STATE_JOINING
+            and peer.numerics == worker.numerics
+            and self._baselines.get(peer.id, trace) != trace
+            and canary_spec(peer.vocab_size, peer.max_context) == spec
+        ]
+        if opponents:
+            self._counters["newcomer_mismatches"] += 1
+            if not self._outvotes(worker, trace, opponents):
+                self._quarantine(worker, f"its canary differs from that of {opponents[0]}")
                 return
+        for peer in opponents:
+            self._quarantine(peer, "more workers agree on another canary than on its own")
         self._remember(worker, trace)
         self._welcome(worker)
+
+    def _outvotes(self, worker: Worker, trace: Trace, opponents: list[Worker]) -> bool:
+        """The first to arrive may be the wrong one. A device has one vote, however it restarts."""
+        if len(self._dissent) >= _REMEMBERED_WORKERS:
+            self._dissent.clear()
+        voters = self._dissent.setdefault((worker.numerics, *trace), set())
+        voters.add(worker.hello.description)
+        return len(voters) > len(opponents)
 
     def _remember(self, worker: Worker, trace: Trace) -> None:
         self._baselines[worker.id] = trace

@@ -18,6 +18,7 @@ from steadyserve.internal.v1.worker_pb2 import SequenceResult, StepResult
 logger = logging.getLogger(__name__)
 
 _DEATHS_TO_BE_SUSPECT = 2
+_REMEMBERED_SUSPICIONS = 4096
 
 
 class Outcomes:
@@ -38,6 +39,14 @@ class Outcomes:
         self._auditor = auditor
         self._counters = counters
         self._clock = clock
+        self._suspicions: dict[tuple[str, int], tuple[int, int]] = {}
+
+    def recall(self, sequence: Sequence) -> None:
+        """Being resubmitted does not clear it, or it could kill workers for ever."""
+        if suspicion := self._suspicions.pop((sequence.request.id, sequence.choice), None):
+            sequence.deaths, cleared_at = suspicion
+            sequence.cleared_at = min(cleared_at, sequence.limit)
+            sequence.suspect = sequence.deaths >= _DEATHS_TO_BE_SUSPECT
 
     def step_returned(self, worker: Worker, flight: Flight, result: StepResult) -> None:
         self._canaries.screen(worker, result)
@@ -137,6 +146,11 @@ class Outcomes:
         self._router.withdraw(sequence)
         if sequence.client:
             del sequence.client.sequences[sequence.handle]
+        if sequence.deaths and sequence.client and sequence.request.id:
+            key = (sequence.request.id, sequence.choice)
+            self._suspicions[key] = (sequence.deaths, sequence.cleared_at)
+            if len(self._suspicions) > _REMEMBERED_SUSPICIONS:
+                del self._suspicions[next(iter(self._suspicions))]
         if sequence.span:
             attributes = {"gen_ai.usage.output_tokens": sequence.made}
             sequence.span.end(attributes, failure.message if failure else "")

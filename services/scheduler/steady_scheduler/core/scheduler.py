@@ -94,6 +94,7 @@ class Scheduler:
             if index == 0 and request.parameters.HasField("prompt_logprobs"):
                 sequence.prompt_logprobs_done = submission.shared.prompt_logprobs_done
             self._auditor.consider(sequence)
+            self._outcomes.recall(sequence)
             self._place(sequence)
 
     def cancel(self, client: Client, handle: int) -> None:

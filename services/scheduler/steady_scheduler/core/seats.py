@@ -136,7 +136,7 @@ class Seats:
             sequence=sequence,
             blocks=cached + self.pool.allocate(missing),
             known=known,
-            limit=max(known, sequence.request.context - 1),
+            limit=sequence.limit,
             computed=hit,
             published=len(cached),
         )

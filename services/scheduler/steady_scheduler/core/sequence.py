@@ -85,6 +85,11 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def limit(self) -> int:
+        """It never needs KV from this position on: its last token is not fed back."""
+        return max(len(self.tokens), self.request.context - 1)
+
+    @property
     def prompt_logprobs_owed(self) -> int:
         if self.prompt_logprobs_done is None:
             return 0
@@ -131,7 +136,7 @@ class Attempt:
     sequence: Sequence
     blocks: list[int]
     known: int  # tokens that it had on being seated
-    limit: int  # it never needs KV from this position on
+    limit: int
     computed: int
     published: int  # leading blocks that the cache has been offered
     in_flight: int = 0  # slots granted in steps that have not come back
