@@ -10,12 +10,12 @@ spec:
   metrics:
     - type: External
       external:
-        metric: { name: steady_requests_waiting }
+        metric: { name: steady_sequences_waiting }
         target: { type: AverageValue, averageValue: "4" }
     # An empty queue alone would shrink a fleet that is just keeping up.
     - type: External
       external:
-        metric: { name: steady_requests_running }
+        metric: { name: steady_sequences_running }
         target: { type: AverageValue, averageValue: "32" }
   behavior:
     scaleDown:

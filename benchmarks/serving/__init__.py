@@ -1,0 +1,1 @@
+"""Steadyserve against llama.cpp, end to end, through one OpenAI load generator."""

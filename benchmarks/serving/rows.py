@@ -1,0 +1,119 @@
+"""The rows of the table: what each sends, and what it measures."""
+
+import math
+import random
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer
+
+from benchmarks.serving.load import Request, Stream
+from steady_common.model_files import open_model
+
+
+def decode_rate(streams: list[Stream]) -> float:
+    times = streams[0].token_times
+    return (len(times) - 1) / (streams[0].ended - times[0])
+
+
+def prefill_rate(streams: list[Stream]) -> float:
+    return streams[0].prompt_tokens / (streams[0].token_times[0] - streams[0].sent)
+
+
+def output_rate(streams: list[Stream]) -> float:
+    """Over the whole run, so that prefill counts too."""
+    seconds = max(stream.ended for stream in streams) - min(stream.sent for stream in streams)
+    return sum(len(stream.token_times) for stream in streams) / seconds
+
+
+def p99_gap_ms(streams: list[Stream]) -> float:
+    gaps = sorted(gap for stream in streams for gap in stream.gaps)
+    return 1000 * gaps[math.ceil(0.99 * len(gaps)) - 1]
+
+
+def details(streams: list[Stream]) -> dict[str, float]:
+    """What shows that a run was the workload it claims to be."""
+    return {
+        "output_tokens_per_s": output_rate(streams),
+        "median_first_token_s": statistics.median(s.token_times[0] - s.sent for s in streams),
+        "cached_tokens": sum(stream.cached_tokens for stream in streams),
+        "prompts_that_met_a_stream": sum(
+            any(o.token_times[0] < s.token_times[0] and s.sent < o.ended for o in streams)
+            for s in streams
+        ),
+    }
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    measure: Callable[[list[Stream]], float]
+    target: float | None  # ours ÷ llama.cpp
+    tokens_in: int
+    tokens_out: int
+    streams: int = 1
+    slots: int = 1  # llama.cpp's
+    shared_prefix: int = 0  # tokens ahead of `tokens_in`
+    interval: float = 0.0  # seconds between arrivals
+    unit: str = "tokens/s"
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.unit == "ms"
+
+    @property
+    def context(self) -> int:
+        return self.shared_prefix + self.tokens_in + self.tokens_out
+
+
+ROWS = {
+    "decode": Row("One stream, decode", decode_rate, 1.4, 16, 128),
+    "prefill-512": Row("Prefill, 512 tokens", prefill_rate, 2, 512, 1),
+    "prefill-4096": Row("Prefill, 4,096 tokens", prefill_rate, 2, 4096, 1),
+    "streams": Row("16 streams, 128 in and 128 out", output_rate, 2, 128, 128, 16, 16),
+    # llama.cpp computes the prefix once in each slot, so 32 slots would only slow it.
+    "prefix": Row("32 streams, one 1,024-token prefix", output_rate, 8, 8, 32, 32, 16, 1024),
+    "arrivals": Row(
+        "1,600-token prompts arriving: p99 gap", p99_gap_ms, 0.5, 1600, 64, 4, 4, 0, 1.5, "ms"
+    ),
+    # With one slot it computes the prefix once, and the 32 clients take turns.
+    "prefix-queued": Row(
+        "The same prefix, llama.cpp on 1 slot", output_rate, None, 8, 32, 32, 1, 1024
+    ),
+}
+
+
+class Prompts:
+    """English prose as ids. Each starts with an id of its own, so no cache serves it by chance."""
+
+    def __init__(self, model: str) -> None:
+        tokenizer = Tokenizer.from_file(str(open_model(model).path("tokenizer.json")))
+        text = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
+        self._ids = tokenizer.encode(text[:200_000], add_special_tokens=False).ids
+        self._random = random.Random(0)
+        self._openers = sorted(set(self._ids))
+        self._random.shuffle(self._openers)
+        self._taken = 0
+
+    def take(self, length: int) -> list[int]:
+        # Two openers, since a long run has more prompts than the prose has distinct ids.
+        laps, place = divmod(self._taken, len(self._openers))
+        self._taken += 1
+        start = self._random.randrange(len(self._ids) - length)
+        return [self._openers[place], self._openers[laps], *self._ids[start : start + length - 2]]
+
+    def requests(self, row: Row, scale: float) -> list[Request]:
+        def scaled(tokens: int) -> int:
+            return max(round(tokens * scale), min(tokens, 8))
+
+        prefix = self.take(scaled(row.shared_prefix)) if row.shared_prefix else []
+        return [
+            Request(
+                prefix + self.take(scaled(row.tokens_in)),
+                scaled(row.tokens_out),
+                index * row.interval * scale,
+            )
+            for index in range(row.streams)
+        ]

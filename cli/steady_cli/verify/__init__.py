@@ -1,0 +1,1 @@
+"""`steady verify`: the same requests alone and under load, against any OpenAI-compatible server."""
