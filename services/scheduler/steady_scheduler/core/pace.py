@@ -10,6 +10,7 @@ _MIN_SLICE_TOKENS = 32
 _SLICE_MULTIPLE = 16  # kernels work on whole tiles of rows
 _SMOOTHING = 0.25
 _STALL_MARGIN = 10
+_SLOWEST_CREDIBLE = 10.0  # a step that overran by more was paused, not slow
 _ATTENTION_PARITY = 1024  # at worst, attending to so many positions costs as much as the weights
 
 
@@ -47,7 +48,7 @@ class Pace:
         """Learn from a step that ran `passes` passes of `rows` rows."""
         if not (passes and rows and 0 < seconds < math.inf):
             return
-        self._slowest = max(seconds, 0.99 * self._slowest)
+        self._slowest = max(min(seconds, _SLOWEST_CREDIBLE), 0.97 * self._slowest)
         factor = seconds / (passes * self._nominal_seconds(rows))
         if prefill:
             self._prefill_factor = _blend(self._prefill_factor, factor)
