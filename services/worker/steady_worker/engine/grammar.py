@@ -1,0 +1,136 @@
+"""Token masks from llguidance. Slow work goes to threads, so one grammar holds up no other row."""
+
+import json
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+SLOW_MASK_SECONDS = 0.003
+COMPILED_GRAMMARS = 32
+THREADS = 16  # far more than the cores, so that quick jobs do not queue behind slow ones
+# Verbose errors would quote the output.
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Grammars:
+    """The vocabulary as llguidance sees it, and the grammars compiled for it lately."""
+
+    def __init__(self, tokenizer_json: str, tokenizer_size: int, vocab_size: int) -> None:
+        self.end_id = end_id = tokenizer_size
+        self.mask_bytes = -(-vocab_size // 32) * 4
+        self.pool = ThreadPoolExecutor(THREADS, "grammar")
+        self._compiled = lru_cache(COMPILED_GRAMMARS)(self._compile)
+        self._tokenizer: LLTokenizer | None = None
+        self.unavailable = ""
+        try:
+            self._tokenizer = LLTokenizer(
+                _with_end_token(tokenizer_json, end_id), end_id + 1, eos_token=end_id
+            )
+        except ValueError as error:
+            self.unavailable = f"this model's tokenizer cannot be constrained: {error}"
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        return self._compiled(grammar).deep_copy()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if self._tokenizer is None:
+            raise ValueError(self.unavailable)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+
+
+class Grammar:
+    """One sequence's place in its grammar. Read `mask`, `complete` and `error` once `ready`."""
+
+    def __init__(
+        self, grammars: Grammars, text: str, output_ids: Sequence[int], stop_ids: Collection[int]
+    ) -> None:
+        self._grammars, self._stop_ids = grammars, stop_ids
+        self.mask = b""
+        self.complete = False
+        self.error = ""
+        self._slow = self._closed = False
+        self._job: Future[None] | None = None
+        self._in_background(lambda: self._replay(text, output_ids))
+
+    @property
+    def ready(self) -> bool:
+        if self._job is not None and self._job.done():
+            if (error := self._job.exception()) is not None:
+                self.error = str(error)
+            self._job = None
+        return self._job is None
+
+    def advance(self, token: int) -> None:
+        if self._slow:
+            self._in_background(lambda: self._advance(token))
+        else:
+            self._advance(token)
+
+    def draft_masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """The mask after each draft, as far as the grammar allows them."""
+        masks: list[bytes] = []
+        # A copy, as what a matcher has explored counts against its limits.
+        matcher, mask = self._matcher.deep_copy(), self.mask
+        for token in drafts:
+            if self._slow or not mask[token >> 3] >> (token & 7) & 1:
+                break
+            if not (mask := self._next_mask(matcher, token)):
+                break
+            masks.append(mask)
+        return masks
+
+    def close(self) -> None:
+        self._closed = True
+        if self._job is not None:
+            self._job.cancel()
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        self._job = self._grammars.pool.submit(work)
+
+    def _replay(self, text: str, output_ids: Sequence[int]) -> None:
+        """Every mask is made again, so that llguidance's limits fall where they first did."""
+        self._matcher = self._grammars.matcher(text)
+        self._advance(None)
+        for token in output_ids:
+            if self._closed or not self.mask:
+                return
+            self._advance(token)
+
+    def _advance(self, token: int | None) -> None:
+        self.mask = self._next_mask(self._matcher, token)
+        if not self.mask:
+            self.error = self._matcher.get_error().removesuffix("<non-verbose/>").strip()
+            self.complete = not self.error
+
+    def _next_mask(self, matcher: LLMatcher, token: int | None) -> bytes:
+        """Empty if nothing can follow. Where the grammar may end, the stop ids are allowed."""
+        started = time.thread_time()
+        if token is not None:
+            matcher.consume_token(token)
+        mask = bytearray(matcher.compute_bitmask())
+        self._slow = time.thread_time() - started > SLOW_MASK_SECONDS
+        end = self._grammars.end_id
+        may_end = mask[end >> 3] >> (end & 7) & 1
+        mask[end >> 3] &= ~(1 << (end & 7))
+        if matcher.is_error() or mask.count(0) == len(mask):
+            return b""
+        for stop_id in self._stop_ids if may_end else ():
+            mask[stop_id >> 3] |= 1 << (stop_id & 7)
+        return bytes(mask[: self._grammars.mask_bytes])
+
+
+def wait_for_any(grammars: Iterable[Grammar], seconds: float) -> None:
+    wait([g._job for g in grammars if g._job is not None], seconds, "FIRST_COMPLETED")
+
+
+def _with_end_token(tokenizer_json: str, token_id: int) -> str:
+    """An end that no model can draw, so that each request's own stop ids can stand in for it."""
+    spec = json.loads(tokenizer_json)
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    end = {"id": token_id, "content": "<|steady end of grammar|>", "special": True, **flags}
+    spec["added_tokens"] = [*(spec.get("added_tokens") or ()), end]
+    spec["padding"] = spec["truncation"] = None
+    return json.dumps(spec)

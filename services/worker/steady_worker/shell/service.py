@@ -1,0 +1,119 @@
+"""A loaded worker's life: dial a scheduler, run its steps, and dial again when the stream ends."""
+
+import logging
+import threading
+import time
+from contextlib import closing, suppress
+
+from steady_common.errors import ExitCode, StartupError
+from steady_worker.checksums import Patrol
+from steady_worker.shell import placement
+from steady_worker.shell.link import Link
+from steady_worker.shell.liveness import Liveness
+from steady_worker.shell.schedulers import Scheduler, Schedulers
+from steady_worker.startup.loading import Worker
+from steadyserve.internal.v1.worker_pb2 import (
+    DISMISSAL_KIND_QUARANTINED,
+    DISMISSAL_KIND_REFUSED,
+    Dismissal,
+)
+
+log = logging.getLogger(__name__)
+
+REDIAL_SECONDS = 0.25
+REBALANCE_SECONDS = 2.0
+FAREWELL_SECONDS = 5.0
+CORRUPT = "a weight has changed in memory since it was loaded"
+
+
+class Service:
+    def __init__(self, worker: Worker, schedulers: Schedulers, drain_seconds: float) -> None:
+        self._worker, self._schedulers = worker, schedulers
+        self._id = worker.hello.worker_id
+        self._drain_seconds = drain_seconds
+        self._patrol = Patrol(worker.weights_intact)
+        self._link: Link | None = None
+        self._next_scheduler: str | None = None
+        self._stopping = False
+        self.liveness = Liveness()
+
+    def ready(self) -> bool:
+        link = self._link
+        joined = link is not None and link.welcomed and link.dismissal is None
+        return joined and not self._stopping and self.liveness.alive()
+
+    def stop(self) -> None:
+        """For a signal handler. Its sequences move to a peer, or finish here if there is none."""
+        self._stopping = True
+        if (link := self._link) is not None:
+            link.leave()
+            deadline = threading.Timer(self._drain_seconds, link.close)
+            deadline.daemon = True
+            deadline.start()
+
+    def run(self) -> ExitCode:
+        while (scheduler := self._find_scheduler()) is not None:
+            with closing(Link(self._schedulers.links, scheduler, self._worker.hello)) as link:
+                self._link = link
+                log.info("worker %s dials the scheduler at %s", self._id, scheduler.address)
+                if self._schedulers.may_be_several:
+                    threading.Thread(target=self._rebalance, args=(link,), daemon=True).start()
+                dismissal = Dismissal() if self._stopping else self._work(link)
+            self._worker.engine.clear()
+            if dismissal.kind == DISMISSAL_KIND_QUARANTINED:
+                log.error("quarantined: %s", dismissal.reason)
+                return ExitCode.QUARANTINED
+            if dismissal.kind == DISMISSAL_KIND_REFUSED:
+                raise StartupError(f"the scheduler turned this worker away: {dismissal.reason}")
+            log.info("left the scheduler at %s: %s", scheduler.address, dismissal.reason)
+            if not link.welcomed:
+                time.sleep(REDIAL_SECONDS)
+        return ExitCode.OK
+
+    def _work(self, link: Link) -> Dismissal:
+        engine, cost = self._worker.engine, self._worker.engine.cost
+        while (step := link.next_step()) is not None:
+            tokens = sum([grant.slots for grant in step.grants])
+            self.liveness.begin(cost.fixed * step.passes + cost.per_prompt_token * tokens)
+            result = engine.step(step, link.interrupted)
+            # Checked first: the result would wake threads that disturb the check's timing.
+            intact = self._patrol.after_work(result.seconds)
+            self.liveness.end()
+            if not intact:
+                link.leave(CORRUPT)
+                link.ended.wait(FAREWELL_SECONDS)
+                return Dismissal(kind=DISMISSAL_KIND_QUARANTINED, reason=CORRUPT)
+            link.send(result)
+        assert link.dismissal is not None
+        return link.dismissal
+
+    def _find_scheduler(self) -> Scheduler | None:
+        told = False
+        while not self._stopping:
+            if found := self._schedulers.survey():
+                chosen, self._next_scheduler = self._next_scheduler or "", None
+                return found.get(chosen) or found[placement.choose(_census(found), self._id)]
+            if not told:
+                addresses = ", ".join(self._schedulers.addresses)
+                log.info(
+                    "waiting for a scheduler at %s (%s)", addresses, self._schedulers.last_error
+                )
+                told = True
+            time.sleep(REDIAL_SECONDS)
+        return None
+
+    def _rebalance(self, link: Link) -> None:
+        """Move only on two like verdicts, as a census misses the workers that are on their way."""
+        verdict = None
+        while not link.ended.wait(REBALANCE_SECONDS) and not link.leaving:
+            previous, verdict = verdict, None
+            with suppress(StartupError):
+                verdict = placement.moves(_census(self._schedulers.survey(least=2))).get(self._id)
+            if verdict is not None and verdict == previous:
+                log.info("moving to a scheduler with fewer workers")
+                self._next_scheduler = verdict
+                link.leave()
+
+
+def _census(found: dict[str, Scheduler]) -> placement.Census:
+    return {scheduler_id: scheduler.workers for scheduler_id, scheduler in found.items()}

@@ -1,0 +1,238 @@
+"""From settings to an engine that has passed its self-test. Every rank of a group runs this."""
+
+import hashlib
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from steady_common.errors import StartupError
+from steady_common.identity import read_identity
+from steady_common.model_files import open_model
+from steady_kernels import backends, checks
+from steady_kernels.interface import Kernels
+from steady_worker.checkpoints.checkpoint import open_checkpoint
+from steady_worker.checksums import Checksums
+from steady_worker.engine.engine import Engine
+from steady_worker.engine.grammar import Grammars
+from steady_worker.models.interface import Model
+from steady_worker.models.loading import load_model
+from steady_worker.parallel import mirror
+from steady_worker.parallel.ranks import ALONE, Ranks
+from steady_worker.runner import Capacity, Runner
+from steady_worker.settings import WorkerSettings
+from steady_worker.startup import fitting, trials
+from steady_worker.startup.host import read_host
+from steadyserve.internal.v1.worker_pb2 import Hello
+
+log = logging.getLogger(__name__)
+
+# Raise this when a change to the engine can change a token, so that the numerics change too.
+ENGINE_VERSION = 1
+GPU_RESERVE_BYTES = 512 << 20  # graphs, and kernels that are loaded later
+CPU_LOGIT_ROWS = 64
+PROGRESS_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Worker:
+    engine: Engine
+    hello: Hello
+    weights_intact: Callable[[], bool]  # checks the next slice
+
+
+class Shard:
+    """This rank's part of the model, loaded and checked. With one rank, that is all of it."""
+
+    def __init__(self, settings: WorkerSettings, ranks: Ranks = ALONE) -> None:
+        self._started = time.monotonic()
+        self._settings, self._ranks = settings, ranks
+        files = open_model(settings.model, settings.revision)
+        self._checkpoint = checkpoint = open_checkpoint(files, settings.quantization)
+        checkpoint.check_layout(ranks.layout)
+        self._identity = read_identity(files, settings.names[0])
+        # A few checkpoints name tokens that their embedding has no row for.
+        self._vocab_size = min(self._identity.vocab_size, checkpoint.vocab_size)
+        self._context = fitting.wanted_context(settings, checkpoint)
+        self.kernels = self._load_kernels()
+        self._batch_tokens = fitting.batch_tokens(settings, self._context, self._on_gpu)
+        fitting.refuse_unless_it_fits(settings, checkpoint, ranks.layout, self._memory)
+
+        if ranks.local_index == 0:
+            log.info("loading %s as %s", files.name, checkpoint.description)
+        torch.set_num_threads(self._threads)
+        progress = _progress_logger() if ranks.local_index == 0 else None
+        self.model = load_model(checkpoint, self.kernels, ranks, progress)
+        # From here on torch's threads would only compete with the kernels'.
+        torch.set_num_threads(1)
+        self._self_test()
+        self._chores: dict[str, Callable[[], Any]] = {
+            "weights_intact": Checksums(self.model.weight_tensors).next_slice_intact,
+            "spare_blocks": self._spare_blocks,
+        }
+
+    def follow(self) -> int:
+        return mirror.follow(self.model, self._chores, self._settings.enforce_eager)
+
+    def lead(self) -> Worker:
+        settings, model = self._settings, self.model
+        self._group = None
+        if self._ranks.layout.size > 1:
+            self._group = mirror.lead(model, self._chores, settings.enforce_eager)
+        try:
+            runner, context = self._make_runner(self._group or model)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise StartupError(
+                f"out of {self._memory.name} for the step buffers and the KV pool: lower "
+                "--max-num-batched-tokens, --max-num-seqs, --max-model-len or --kv-blocks"
+            ) from error
+        cost = trials.measure_cost(runner)
+        tokenizer_json = self._checkpoint.files.read_text("tokenizer.json") or ""
+        grammars = Grammars(tokenizer_json, self._identity.vocab_size, self._vocab_size)
+        if grammars.unavailable:
+            log.warning("requests for structured output will fail: %s", grammars.unavailable)
+        hello = Hello(
+            identity=self._identity,
+            worker_id=f"{socket.gethostname()[:32]}-{secrets.token_hex(4)}",
+            description=f"{socket.gethostname()}, {self._describe_device()}",
+            numerics=self._numerics(),
+            revision=model.revision,
+            quantization=self._checkpoint.description,
+            kv_blocks=runner.kv_blocks,
+            block_size=self.kernels.block_size,
+            max_context=context,
+            max_sequences=runner.capacity.sequences,
+            max_batch_tokens=runner.capacity.batch_tokens,
+            draft_tokens=settings.speculative_tokens,
+            pid=os.getpid(),
+            load_seconds=time.monotonic() - self._started,
+            pass_seconds=cost.fixed + cost.per_draw,
+            token_seconds=cost.per_prompt_token,
+        )
+        self._log_summary(hello)
+        engine = Engine(runner, grammars, cost)
+        return Worker(engine, hello, lambda: all(self._on_every_rank("weights_intact")))
+
+    def _load_kernels(self) -> Kernels:
+        settings, host = self._settings, read_host()
+        local_ranks = self._ranks.layout.size // settings.nnodes
+        sharers = settings.workers_on_host * local_ranks
+        self._threads = fitting.thread_count(settings, host, sharers)
+        device_index = settings.worker_index * local_ranks + self._ranks.local_index
+        try:
+            kernels = backends.load_kernels(settings.device, self._threads, device_index)
+        except backends.BackendError as error:
+            raise StartupError(str(error)) from error
+        self._on_gpu = kernels.device.type == "cuda"
+        self._memory = fitting.host_memory(host, sharers)
+        if self._on_gpu:
+            torch.cuda.set_device(kernels.device)
+            self._gpu_free_at_start = torch.cuda.mem_get_info(kernels.device)[0]
+            self._memory = fitting.Memory(self._gpu_room(kernels), name="GPU memory")
+        return kernels
+
+    def _self_test(self) -> None:
+        try:
+            checks.check_kernels(self.kernels, self.model.shapes)
+        except checks.KernelFault as fault:
+            raise StartupError(
+                f"self-test failed on {self._describe_device()}: {fault}. This worker takes no work"
+            ) from fault
+
+    def _make_runner(self, model: Model) -> tuple[Runner, int]:
+        settings, block_size = self._settings, self.kernels.block_size
+        sequences = min(settings.max_num_seqs, self._batch_tokens)
+        capacity = Capacity(
+            sequences=sequences,
+            batch_tokens=self._batch_tokens,
+            context=self._context,
+            logit_rows=min(self._batch_tokens, max(CPU_LOGIT_ROWS, sequences * self._on_gpu)),
+            draft_tokens=settings.speculative_tokens,
+        )
+        runner = Runner(self.kernels, model, self._vocab_size, capacity)
+        if self._on_gpu:
+            runner.allocate_kv(-(-min(self._context, self._batch_tokens) // block_size))
+            trials.run_largest_pass(runner)
+            runner.allocate_kv(1)
+        affordable = min(self._on_every_rank("spare_blocks"))
+        blocks, context = fitting.fit_pool(settings, self._context, block_size, affordable)
+        runner.allocate_kv(blocks)
+        # A group's ranks capture their own layers.
+        if not settings.enforce_eager and self._group is None:
+            runner.capture()
+        return runner, context
+
+    def _spare_blocks(self) -> int:
+        block_bytes = self.model.kv_block_bytes
+        if self._on_gpu:
+            return self._gpu_room(self.kernels) // block_bytes
+        context_blocks = -(-self._context // self.kernels.block_size)
+        pool = fitting.host_pool_bytes(
+            self._memory, self._weight_bytes(), context_blocks * block_bytes
+        )
+        return min(pool // block_bytes, self._settings.max_num_seqs * context_blocks * 4)
+
+    def _gpu_room(self, kernels: Kernels) -> int:
+        utilization = self._settings.gpu_memory_utilization
+        room = trials.gpu_room(kernels.device, self._gpu_free_at_start, utilization)
+        return room - GPU_RESERVE_BYTES
+
+    def _on_every_rank(self, chore: str) -> list[Any]:
+        return self._group.on_every_rank(chore) if self._group else [self._chores[chore]()]
+
+    def _weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.model.weight_tensors)
+
+    def _numerics(self) -> str:
+        parts = (
+            self.model.fingerprint,
+            self.kernels.numerics,
+            self._identity.tokenizer_digest,
+            f"llguidance {version('llguidance')}",
+            f"engine {ENGINE_VERSION}",
+        )
+        return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+
+    def _describe_device(self) -> str:
+        if self._on_gpu:
+            device = torch.cuda.get_device_name(self.kernels.device)
+        else:
+            device = f"{self._threads} CPU thread{'s' * (self._threads > 1)}"
+        layout = self._ranks.layout
+        return (
+            device if layout.size == 1 else f"TP {layout.tensor} x PP {layout.pipeline} of {device}"
+        )
+
+    def _log_summary(self, hello: Hello) -> None:
+        log.info(
+            "loaded in %.1f s on %s: weights %s, KV pool %s (%d tokens), context %d, numerics %s",
+            hello.load_seconds,
+            self._describe_device(),
+            fitting.size(self._weight_bytes()),
+            fitting.size(hello.kv_blocks * self.model.kv_block_bytes),
+            hello.kv_blocks * hello.block_size,
+            hello.max_context,
+            hello.numerics,
+        )
+        log.debug("kernels: %s", self.kernels.numerics)
+        if hello.max_context < self._context:
+            log.warning("the model allows a context of %d, but the pool holds less", self._context)
+
+
+def _progress_logger() -> Callable[[int, int], None]:
+    last = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > PROGRESS_SECONDS:
+            last = time.monotonic()
+            log.info("loading: %d%% of %s", 100 * done // total, fitting.size(total))
+
+    return report
