@@ -32,6 +32,14 @@ format: .venv/group-test
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# Ninja knows what is stale, so this costs nothing when no C++ file has changed.
+kernels: build/kernels/build.ninja
+	@$(BIN)/cmake --build build/kernels
+
+build/kernels/build.ninja: .venv/installed
+	$(BIN)/cmake -S kernels -B build/kernels -G Ninja -DSTEADY_IN_PLACE=ON \
+	  -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+
 redis:
 	@command -v redis-server >/dev/null || scripts/install-redis
 

@@ -1,0 +1,178 @@
+// Checks a batch's positions and blocks, and cuts its attention into tasks.
+#include "kernels.h"
+
+namespace steady {
+namespace {
+
+constexpr int kWidestHead = 1 << 14;
+constexpr int kWidestStrip = 4 * kLanes;  // sums are written in strips of at most this many
+
+Cache bind(Cache cache, const View& view) {
+    const int block_bytes = int(cache.kv_heads * cache.record_bytes);
+    const Array<uint8_t> memory(view, "the cache of this attention shape", {kAny, block_bytes});
+    cache.data = memory.data;
+    cache.blocks = memory.shape[0];
+    return cache;
+}
+
+// A sequence's block table, once its blocks for positions `first` to `last` are known to exist.
+const int32_t* checked_table(const Cache& cache, const Batch& batch, int slot, int first, int64_t last) {
+    require_index(slot, batch.block_tables.shape[0], "a slot");
+    require_index(last, int64_t(batch.block_tables.shape[1]) * kBlockSize, "a position");
+    const int32_t* table = batch.block_tables.at(slot);
+    for (int block = first / kBlockSize; block <= last / kBlockSize; ++block) {
+        require_index(table[block], cache.blocks, "a block");
+    }
+    return table;
+}
+
+// Some of a sequence's queries for one KV head, numbered token by token.
+struct Span {
+    const int32_t* block_table;
+    int first_token, kv_head, first, count;
+};
+
+std::vector<Span> plan_spans(const Cache& cache, const Batch& batch, int tokens, int threads) {
+    const int sharing = cache.heads / cache.kv_heads;
+    const int most = std::clamp(divide_up(tokens * cache.heads, threads), 1, kAttentionRows);
+    std::vector<Span> spans;
+    for (int sequence = 0, live = batch.sequences.live(); sequence < live; ++sequence) {
+        const int start = batch.sequence_starts[sequence], end = batch.sequence_starts[sequence + 1];
+        require(0 <= start && start <= end && end <= tokens, "sequence_starts must rise within the live tokens");
+        if (start == end) continue;
+        const int position = batch.positions[start];
+        require(position >= 0, "a position is negative");
+        for (int token = start; token < end; ++token) {
+            require(batch.positions[token] == int64_t(position) + token - start,
+                    "a sequence's positions must be consecutive");
+        }
+        const int first_seen = cache.window ? std::max(0, position - cache.window + 1) : 0;
+        const int32_t* table = checked_table(cache, batch, batch.token_slots[start], first_seen, batch.positions[end - 1]);
+        const int queries = (end - start) * sharing;
+        for (int kv_head = 0; kv_head < cache.kv_heads; ++kv_head) {
+            for (int first = 0; first < queries; first += most) {
+                spans.push_back({table, start, kv_head, first, std::min(most, queries - first)});
+            }
+        }
+    }
+    return spans;
+}
+
+class ScratchPlan {
+  public:
+    explicit ScratchPlan(const Cache& cache) {
+        strides.query_stride = round_up(cache.key_dim, 2 * kLanes);
+        strides.total_stride = cache.value_vectors * kLanes;
+        strides.sum_stride = std::max(kTilePositions, round_up(cache.value_dim, kWidestStrip));
+        sums = kAttentionRows * strides.query_stride * sizeof(int16_t);
+        shares = sums + kAttentionRows * strides.sum_stride * sizeof(int32_t);
+        totals = shares + kAttentionRows * kTilePositions * sizeof(int16_t);
+        latent_values = totals + kAttentionRows * strides.total_stride * sizeof(float);
+        bytes = latent_values + (cache.latent ? kTileBlocks * value_bytes(cache) : 0);
+    }
+
+    static size_t value_bytes(const Cache& cache) {
+        return (1 + kBlockSize / 2 * cache.value_vectors) * kLineBytes;
+    }
+
+    AttentionScratch in(const ThreadMemory& memory, int thread) const {
+        AttentionScratch scratch = strides;
+        scratch.queries = memory.of<int16_t>(thread);
+        scratch.sums = memory.of<int32_t>(thread, sums);
+        scratch.shares = memory.of<int16_t>(thread, shares);
+        scratch.totals = memory.of<float>(thread, totals);
+        scratch.latent_values = memory.of<uint8_t>(thread, latent_values);
+        return scratch;
+    }
+
+    size_t bytes;
+
+  private:
+    AttentionScratch strides{};
+    size_t sums, shares, totals, latent_values;
+};
+
+}  // namespace
+
+Cache plan_cache(Cache cache) {
+    require(cache.kv_heads > 0 && cache.heads > 0 && cache.heads % cache.kv_heads == 0,
+            "heads must be a multiple of kv_heads");
+    require(0 < std::min(cache.key_dim, cache.value_dim) && std::max(cache.key_dim, cache.value_dim) <= kWidestHead,
+            "a head has from 1 to 16,384 values");
+    require(0 <= cache.rope_dim && cache.rope_dim <= cache.key_dim && cache.rope_dim % 2 == 0,
+            "rope_dim must be even, and at most key_dim");
+    require(!cache.latent || cache.value_dim <= cache.key_dim, "a latent value must fit in its key");
+    require(cache.window >= 0, "the window is negative");
+    cache.key_pairs = divide_up(cache.key_dim, 2);
+    cache.value_vectors = divide_up(cache.value_dim, kLanes);
+    cache.value_offset = (1 + cache.key_pairs) * kLineBytes;
+    cache.record_bytes = cache.value_offset + (cache.latent ? 0 : ScratchPlan::value_bytes(cache));
+    return cache;
+}
+
+Call rope_and_cache(const View& q_view, const View& k_view, const std::optional<View>& v_view,
+                    const View& angle_view, const View& memory, const Cache& shape, const Batch& batch) {
+    const Cache cache = bind(shape, memory);
+    require(v_view.has_value() != cache.latent, "v is None for latent attention, and only then");
+    const FloatArray q(q_view, "q", {kAny, cache.heads, cache.key_dim});
+    const FloatArray k(k_view, "k", {kAny, cache.kv_heads, cache.key_dim});
+    const FloatArray v = v_view ? FloatArray(*v_view, "v", {kAny, cache.kv_heads, cache.value_dim}) : k;
+    const FloatArray angles(angle_view, "angles", {kAny, cache.rope_dim});
+    const Rows rows = batch.tokens.within({q, k, v, batch.positions, batch.token_slots});
+    return {[=](Device& device) {
+        const int live = rows.live();
+        for (int row = 0; row < live; ++row) {
+            require_index(batch.positions[row], angles.shape[0], "a position");
+            checked_table(cache, batch, batch.token_slots[row], batch.positions[row], batch.positions[row]);
+        }
+        const size_t half = round_up(std::max(cache.key_dim, cache.value_dim), kLanes) * sizeof(float);
+        const ThreadMemory scratch = device.thread_memory(2 * half);
+        device.for_rows(live, cache.heads * cache.key_dim, [&](int row, int thread) {
+            const int position = batch.positions[row];
+            const size_t block = batch.block_tables.at(batch.token_slots[row])[position / kBlockSize];
+            for (int head = 0; head < cache.heads; ++head) {
+                device.isa.rope(q.at(row, head), angles.at(position), cache);
+            }
+            float* key = scratch.of<float>(thread);
+            for (int head = 0; head < cache.kv_heads; ++head) {
+                std::copy_n(k.at(row, head), cache.key_dim, key);
+                device.isa.rope(key, angles.at(position), cache);
+                uint8_t* record = cache.data + (block * cache.kv_heads + head) * cache.record_bytes;
+                device.isa.store_kv(key, v.at(row, head), cache, record, position % kBlockSize,
+                                    scratch.of<int16_t>(thread, half));
+            }
+        });
+    }};
+}
+
+Call attention(const View& q_view, const View& memory, const Cache& shape, const Batch& given,
+               const View& out_view) {
+    const Cache cache = bind(shape, memory);
+    const FloatArray q(q_view, "q", {kAny, cache.heads, cache.key_dim});
+    const FloatArray out(out_view, "out", {kAny, cache.heads, cache.value_dim});
+    Batch batch = given;
+    batch.tokens = batch.tokens.within({q, out, batch.positions, batch.token_slots});
+    batch.sequences.limit = std::min(batch.sequences.limit, batch.sequence_starts.shape[0] - 1);
+    return {[=, plan = ScratchPlan(cache)](Device& device) {
+        const std::vector<Span> spans = plan_spans(cache, batch, batch.tokens.live(), device.pool.threads());
+        const ThreadMemory scratch = device.thread_memory(plan.bytes);
+        const int sharing = cache.heads / cache.kv_heads;
+        device.pool.run(int(spans.size()), [&](int index, int thread) {
+            const Span& span = spans[index];
+            AttentionTask task;
+            task.block_table = span.block_table;
+            task.kv_head = span.kv_head;
+            task.rows = span.count;
+            for (int r = 0; r < span.count; ++r) {
+                const int token = span.first_token + (span.first + r) / sharing;
+                const int head = span.kv_head * sharing + (span.first + r) % sharing;
+                task.positions[r] = batch.positions[token];
+                task.queries[r] = q.at(token, head);
+                task.out[r] = out.at(token, head);
+            }
+            device.isa.attend(cache, task, plan.in(scratch, thread));
+        });
+    }};
+}
+
+}  // namespace steady

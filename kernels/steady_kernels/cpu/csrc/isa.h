@@ -1,0 +1,66 @@
+// The arithmetic, compiled once for each instruction set from isa/. All give the same bits.
+#pragma once
+
+#include "layout.h"
+
+namespace steady {
+
+enum class Epilogue {
+    Store,
+    GatePair,      // out = silu(a panel's first half) * its second
+    GateByOutput,  // out = silu(out) * product
+};
+
+struct PanelTask {
+    const Matrix* matrix;
+    int panel;
+    const uint8_t* input;  // prepared rows
+    size_t input_stride;
+    float* const* out;
+    int rows, column;
+    Epilogue epilogue;
+    int share, shares;  // this is one of `shares` tasks on the panel, which split the prefetching
+};
+
+// Queries of one sequence and KV head, in order of position.
+struct AttentionTask {
+    const int32_t* block_table;
+    int kv_head, rows;
+    int positions[kAttentionRows];
+    const float* queries[kAttentionRows];
+    float* out[kAttentionRows];
+};
+
+// Larger logits rank first, then lower ids.
+struct Rank {
+    float logit;
+    int32_t id;
+};
+
+struct Isa {
+    void (*quantize)(const float* x, const Matrix& matrix, Step* steps);
+    void (*multiply)(const PanelTask& task);
+
+    void (*rope)(float* head, const float* angles, const Cache& cache);
+    void (*store_kv)(const float* key, const float* value, const Cache& cache, uint8_t* record,
+                     int place, int16_t* scratch);
+    void (*attend)(const Cache& cache, const AttentionTask& task, const AttentionScratch& scratch);
+
+    void (*rms_norm)(const float* x, const float* weight, float eps, int width, float* out);
+    void (*add_scaled)(const float* x, float scale, int width, float* total);
+    void (*exponentials)(float* values, int count);
+
+    // False if a logit is NaN or +inf.
+    bool (*chunk_maxima)(const float* logits, int chunks, float* maxima);
+    uint32_t (*hash)(const float* logits, int count);
+    // The sum of exp((logit - largest) * scale) over all that rank before `bound`.
+    double (*mass)(const float* logits, const float* maxima, int chunks, float largest, float scale,
+                   Rank bound);
+    // A chunk's random words as [id % 4][id / 4]. Returns the largest.
+    uint32_t (*philox)(int chunk, uint32_t position, uint32_t choice, const uint32_t* seed,
+                       uint32_t* words);
+
+    uint32_t (*read)(const uint8_t* memory, size_t lines);
+};
+
+}  // namespace steady

@@ -1,0 +1,346 @@
+// Attention with int16 products. Integer sums are exact, so blocking cannot change them, and a
+// hidden position adds exactly nothing.
+#pragma once
+
+#include "../isa.h"
+#include "functions.h"
+
+namespace steady {
+namespace {
+
+// Keys and queries are scaled to this length, which keeps their product inside int32.
+constexpr float kKeyLength = 32000.0f;
+// Values and their shares are scaled to this largest size: a tile's sum just fits int32.
+constexpr float kValueRange = 4095.0f;
+static_assert(double(kValueRange) * kValueRange * kTilePositions < 2147483648.0);
+
+void rope(float* head, const float* angles, const Cache& cache) {
+    const int pairs = cache.rope_dim / 2;
+    const float *cosines = angles, *sines = angles + pairs;
+    float* x = head + cache.key_dim - cache.rope_dim;
+    if (cache.rope_adjacent) {
+        for (int i = 0; i < pairs; ++i) {
+            const float a = x[2 * i], b = x[2 * i + 1];
+            x[2 * i] = __builtin_fmaf(a, cosines[i], -(b * sines[i]));
+            x[2 * i + 1] = __builtin_fmaf(b, cosines[i], a * sines[i]);
+        }
+        return;
+    }
+    for (int i = 0; i < pairs; i += kLanes) {
+        const int left = pairs - i;
+        const Floats a = load_some(x + i, left), b = load_some(x + pairs + i, left);
+        const Floats cosine = load_some(cosines + i, left), sine = load_some(sines + i, left);
+        store_some(x + i, a * cosine - b * sine, left);
+        store_some(x + pairs + i, b * cosine + a * sine, left);
+    }
+}
+
+float largest_size(const float* x, int width) {
+    Words largest = splat_word(0);
+    for (int i = 0; i < width; i += kLanes) largest = max(largest, magnitude(load_some(x + i, width - i)));
+    return range_of(largest);
+}
+
+float key_scale(const float* x, int width) {
+    const float length = __builtin_sqrtf(sum_of_squares(x, width) + 1e-36f);
+    return (length + (length - length)) / kKeyLength;
+}
+
+// Writes whole vectors, padded with 0.
+void to_shorts(const float* x, int width, float scale, int16_t* out) {
+    const Floats inverse = splat(1.0f / scale);
+    for (int i = 0; i < width; i += kLanes) {
+        store_narrow(out + i, round_product(load_some(x + i, width - i), inverse));
+    }
+}
+
+void store_kv(const float* key, const float* value, const Cache& cache, uint8_t* record, int place,
+              int16_t* shorts) {
+    float scale = key_scale(key, cache.key_dim);
+    if (cache.latent) {
+        const float as_value = largest_size(key, cache.value_dim) / kValueRange;
+        if (as_value > scale) scale = as_value;
+    }
+    to_shorts(key, cache.key_dim, scale, shorts);
+    uint8_t* lane = record + place * sizeof(float);
+    memcpy(lane, &scale, sizeof scale);
+    for (int pair = 0, pairs = cache.key_pairs; pair < pairs; ++pair) {
+        memcpy(lane + (1 + pair) * kLineBytes, shorts + 2 * pair, 2 * sizeof(int16_t));
+    }
+    if (cache.latent) return;
+
+    scale = largest_size(value, cache.value_dim) / kValueRange;
+    to_shorts(value, cache.value_dim, scale, shorts);
+    memcpy(lane + cache.value_offset, &scale, sizeof scale);
+    uint8_t* values = record + cache.value_offset + (1 + place / 2 * cache.value_vectors) * kLineBytes;
+    int16_t* own = reinterpret_cast<int16_t*>(values) + place % 2;
+    for (int i = 0; i < cache.value_dim; ++i) own[2 * i] = shorts[i];
+}
+
+// Lays a latent record's keys out as values.
+void keys_as_values(const uint8_t* record, const Cache& cache, uint8_t* out) {
+    memcpy(out, record, kLineBytes);
+    const int pairs = (cache.value_dim + 1) / 2, vectors = cache.value_vectors;
+    for (int pair = 0; pair < pairs; ++pair) {
+        UNROLL for (int two = 0; two < kBlockSize / 2; ++two) {
+            uint64_t square = read<uint64_t>(record + (1 + pair) * kLineBytes + 8 * two);
+            const uint64_t crossed = (square ^ (square >> 16)) & 0xFFFF0000;
+            square ^= crossed | (crossed << 16);
+            memcpy(out + (1 + two * vectors) * kLineBytes + 8 * pair, &square, sizeof square);
+        }
+    }
+}
+
+// kPairVectors columns of vectors, each `length` long, and where the ones to prefetch lie.
+struct Strip {
+    const uint8_t* columns[native::kPairVectors];
+    ptrdiff_t ahead;
+};
+
+// out[row][column] = the sum, along the strips laid end to end, of a[row] times the column.
+struct PairProduct {
+    const int16_t* a;
+    int a_stride;
+    const Strip* strips;
+    int strip_count, length, stride;
+    int32_t* out;
+    int out_stride;
+};
+
+template <int Rows>
+void multiply_pair_rows(const PairProduct& product, int first_row) {
+    constexpr int Columns = native::kPairVectors;
+    Words sums[Rows][Columns];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = splat_word(0);
+    }
+    const ptrdiff_t a_stride = product.a_stride, stride = product.stride;
+    const ptrdiff_t end = product.length * stride;
+    const int16_t* a = product.a + first_row * a_stride;
+    for (int s = 0; s < product.strip_count; ++s) {
+        const Strip& strip = product.strips[s];
+        ptrdiff_t at = 0;
+        do {
+            Words columns[Columns];
+            UNROLL for (int c = 0; c < Columns; ++c) {
+                columns[c] = load_words(strip.columns[c] + at);
+                if (first_row == 0) __builtin_prefetch(strip.columns[c] + at + strip.ahead);
+            }
+            UNROLL for (int r = 0; r < Rows; ++r) {
+                const Words pair = splat_word(read<uint32_t>(a + r * a_stride));
+                UNROLL for (int c = 0; c < Columns; ++c) sums[r][c] = dot_pairs(sums[r][c], columns[c], pair);
+            }
+            a += 2;
+        } while ((at += stride) < end);
+    }
+    const ptrdiff_t out_stride = product.out_stride;
+    int32_t* out = product.out + first_row * out_stride;
+    UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int c = 0; c < Columns; ++c) store(out + r * out_stride + c * kLanes, sums[r][c]);
+    }
+}
+
+void multiply_pairs(const PairProduct& product, int rows) {
+    for (int row = 0; row < rows; row += native::kPairRows) {
+        with_count<native::kPairRows>(rows - row, [&](auto count) {
+            multiply_pair_rows<decltype(count)::value>(product, row);
+        });
+    }
+}
+
+// A running softmax over the tiles, for one task's queries.
+class Attention {
+  public:
+    Attention(const Cache& cache, const AttentionTask& task, const AttentionScratch& scratch)
+        : cache(cache), task(task), scratch(scratch), rows(task.rows),
+          end_block(task.positions[rows - 1] / kBlockSize + 1) {}
+
+    void run() {
+        first_block = first_seen(0) / kBlockSize;
+        prefetch_first_keys();
+        start();
+        for (; first_block < end_block; first_block += blocks) {
+            blocks = lesser(kTileBlocks - first_block % kTileBlocks, end_block - first_block);
+            locate_blocks();
+            multiply_keys();
+            for (int r = 0; r < rows; ++r) score(r);
+            for (int r = 0; r < rows; ++r) exponentiate(r);
+            for (int r = 0; r < rows; ++r) round_shares(r);
+            multiply_values();
+            for (int r = 0; r < rows; ++r) accumulate(r);
+        }
+        finish();
+    }
+
+  private:
+    struct Row {
+        Floats mass;
+        float query_scale, largest;
+        float decay, share_range;  // of this tile
+        bool sees_all;
+    };
+
+    const Cache& cache;
+    const AttentionTask& task;
+    const AttentionScratch& scratch;
+    const int rows, end_block;
+    int first_block = 0, blocks = 0;  // the part of this tile that any query sees
+    const uint8_t *keys[kTileBlocks], *values[kTileBlocks];  // each begins with its scales
+    Row state[kAttentionRows];
+
+    int first_seen(int r) const {
+        return cache.window ? greater(0, task.positions[r] - cache.window + 1) : 0;
+    }
+
+    const uint8_t* record(int block) const {
+        const size_t index = size_t(task.block_table[block]) * cache.kv_heads + task.kv_head;
+        return cache.data + index * cache.record_bytes;
+    }
+
+    INLINE Words seen(int r, int block) const {
+        const Words positions = count_from((first_block + block) * kBlockSize);
+        return (splat_word(task.positions[r] + 1) > positions) & (positions > splat_word(first_seen(r) - 1));
+    }
+
+    INLINE int32_t* sums(int r) const { return scratch.sums + r * scratch.sum_stride; }
+    INLINE float* totals(int r) const { return scratch.totals + r * scratch.total_stride; }
+
+    void prefetch_first_keys() const {
+        for (int block = first_block; block < lesser(first_block + kTileBlocks, end_block); ++block) {
+            const uint8_t* first = record(block);
+            for (int line = 0; line < 4; ++line) __builtin_prefetch(first + line * kLineBytes);
+        }
+    }
+
+    void start() {
+        for (int r = 0; r < rows; ++r) {
+            const float scale = key_scale(task.queries[r], cache.key_dim);
+            to_shorts(task.queries[r], cache.key_dim, scale, scratch.queries + r * scratch.query_stride);
+            state[r].query_scale = scale * (cache.scale * kLog2E);
+            state[r].largest = -__FLT_MAX__;
+            state[r].mass = splat(0.0f);
+            for (int v = 0; v < cache.value_vectors; ++v) store(totals(r) + v * kLanes, splat(0.0f));
+        }
+    }
+
+    void locate_blocks() {
+        const size_t value_bytes = (1 + kBlockSize / 2 * cache.value_vectors) * kLineBytes;
+        for (int b = 0; b < blocks; ++b) {
+            keys[b] = record(first_block + b);
+            values[b] = keys[b] + cache.value_offset;
+            if (cache.latent) {
+                keys_as_values(keys[b], cache, scratch.latent_values + b * value_bytes);
+                values[b] = scratch.latent_values + b * value_bytes;
+            }
+            __builtin_prefetch(keys[b]);
+            __builtin_prefetch(values[b]);
+        }
+    }
+
+    // Columns past the last repeat it, and their sums go unread.
+    void multiply_keys() const {
+        for (int b = 0; b < blocks; b += native::kPairVectors) {
+            Strip strip{{}, values[b] - keys[b]};
+            for (int c = 0; c < native::kPairVectors; ++c) {
+                strip.columns[c] = keys[lesser(b + c, blocks - 1)] + kLineBytes;
+            }
+            multiply_pairs({scratch.queries, scratch.query_stride, &strip, 1, cache.key_pairs,
+                            kLineBytes, scratch.sums + b * kLanes, scratch.sum_stride}, rows);
+        }
+    }
+
+    void multiply_values() const {
+        Strip strips[kTileBlocks];
+        for (int b = 0; b < blocks; ++b) {
+            const int next = first_block + blocks + b;
+            strips[b].ahead = next < end_block ? record(next) - values[b] : 0;
+        }
+        for (int v = 0; v < cache.value_vectors; v += native::kPairVectors) {
+            for (int b = 0; b < blocks; ++b) {
+                for (int c = 0; c < native::kPairVectors; ++c) {
+                    strips[b].columns[c] = values[b] + (1 + lesser(v + c, cache.value_vectors - 1)) * kLineBytes;
+                }
+            }
+            multiply_pairs({scratch.shares, kTilePositions, strips, blocks, kBlockSize / 2,
+                            cache.value_vectors * kLineBytes, scratch.sums + v * kLanes,
+                            scratch.sum_stride}, rows);
+        }
+    }
+
+    // The next three rewrite a row's sums in place: as scores, then as shares of int16 values.
+    INLINE void score(int r) {
+        Row& row = state[r];
+        const int count = blocks, first = first_block * kBlockSize;
+        const bool sees_all = first_seen(r) <= first && first + count * kBlockSize <= task.positions[r] + 1;
+        const Floats query_scale = splat(row.query_scale);
+        int32_t* own = sums(r);
+        Floats largest = splat(row.largest);
+        for (int b = 0; b < count; ++b, own += kLanes) {
+            Floats scores = to_floats(load_words(own)) * (from_bits(load_words(keys[b])) * query_scale);
+            if (!sees_all) scores = select(seen(r, b), scores, splat(-kInfinity));
+            largest = max(scores, largest);
+            store(own, scores);
+        }
+        const float before = row.largest;
+        row.largest = max_of(largest);
+        row.decay = before - row.largest;
+        row.sees_all = sees_all;
+    }
+
+    INLINE void exponentiate(int r) {
+        Row& row = state[r];
+        const Floats decay = exp2(splat(row.decay)), largest = splat(row.largest);
+        const bool sees_all = row.sees_all;
+        int32_t* own = sums(r);
+        Floats mass = row.mass * decay;
+        Words range = splat_word(0);
+        for (int b = 0, count = blocks; b < count; ++b, own += kLanes) {
+            const Floats weights = exp2(from_bits(load_words(own)) - largest);
+            Floats shares = weights * from_bits(load_words(values[b]));
+            if (!sees_all) shares = select(seen(r, b), shares, splat(0.0f));
+            mass = mass + weights;
+            range = max(range, bits(shares));  // no share is negative, and a NaN of any sign wins
+            store(own, shares);
+        }
+        row.mass = mass;
+        row.decay = decay.part[0][0];
+        row.share_range = range_of(range);
+    }
+
+    INLINE void round_shares(int r) const {
+        const Floats inverse = splat(kValueRange / state[r].share_range);
+        const int32_t* own = sums(r);
+        int16_t* shares = scratch.shares + r * kTilePositions;
+        for (int i = 0, end = blocks * kLanes; i < end; i += kLanes) {
+            store_narrow(shares + i, round_product(from_bits(load_words(own + i)), inverse));
+        }
+    }
+
+    INLINE void accumulate(int r) const {
+        const Floats decay = splat(state[r].decay);
+        const Floats scale = splat(state[r].share_range * (1.0f / kValueRange));
+        const int32_t* own = sums(r);
+        float* total = totals(r);
+        for (int i = 0, end = cache.value_dim; i < end; i += kLanes) {
+            store(total + i, fma(to_floats(load_words(own + i)), scale, load(total + i) * decay));
+        }
+    }
+
+    void finish() const {
+        for (int r = 0; r < rows; ++r) {
+            const Floats inverse = splat(1.0f / sum_of(state[r].mass));
+            for (int i = 0; i < cache.value_dim; i += kLanes) {
+                // A tile that only a neighbour sees turns -0 into 0, so always do that.
+                const Floats total = load(totals(r) + i) + splat(0.0f);
+                store_some(task.out[r] + i, total * inverse, cache.value_dim - i);
+            }
+        }
+    }
+};
+
+void attend(const Cache& cache, const AttentionTask& task, const AttentionScratch& scratch) {
+    Attention(cache, task, scratch).run();
+}
+
+}  // namespace
+}  // namespace steady

@@ -1,0 +1,282 @@
+// Rows times one panel. Each output sums its inputs in order, in one lane, whatever the tile.
+#pragma once
+
+#include "../isa.h"
+#include "functions.h"
+
+namespace steady {
+namespace {
+
+constexpr int kStreamAhead = 4096;  // bytes, when a panel is read just once
+
+// Spreads the fetching of weights that come later over a tile's steps.
+struct Prefetch {
+    const uint8_t* next;
+    int stride;
+
+    INLINE void step() {
+        for (int line = 0; line < stride; line += kLineBytes) __builtin_prefetch(next + line);
+        next += stride;
+    }
+};
+
+struct Tile {
+    const Matrix& matrix;
+    const uint8_t* groups;
+    const uint8_t* input;
+    size_t input_stride;
+    Prefetch prefetch;
+    float (*sums)[kPanelColumns];
+};
+
+// What is taken off each code as it is loaded.
+constexpr int code_shift(Encoding encoding) {
+    return encoding == Encoding::Int8 && native::kSignedBytes ? 128 : 0;
+}
+
+void quantize(const float* x, const Matrix& matrix, Step* steps) {
+    const int zero = matrix.has_zeros ? 1 : (1 << (matrix.bits - 1)) - code_shift(matrix.encoding);
+    const int count = matrix.steps;
+    for (int s = 0; s < count; ++s, x += kStepInputs) {
+        steps[s].scale = range_of(max(magnitude(load(x)), magnitude(load(x + kLanes))));
+    }
+    x -= count * kStepInputs;
+    for (int s = 0; s < count; ++s, x += kStepInputs) {
+        const float range = steps[s].scale;
+        const Floats inverse = splat(127.0f / range);
+        const Words low = round_product(load(x), inverse);
+        const Words high = round_product(load(x + kLanes), inverse);
+        store_narrow(steps[s].codes, low);
+        store_narrow(steps[s].codes + kLanes, high);
+        steps[s].scale = range * (1.0f / 127.0f);
+        steps[s].offset = int32_t(sum_of(low + high) * uint32_t(-zero));
+    }
+}
+
+INLINE Floats load_scales(const Matrix& matrix, const uint8_t* header, int half) {
+    if (!matrix.short_scales) return from_bits(load_words(header + half * kLineBytes));
+    const Words both = load_words(header);
+    return from_bits(half ? both & splat_word(0xFFFF0000) : both << 16);
+}
+
+INLINE Words load_zeros(const Matrix& matrix, const uint8_t* header, int half) {
+    const Words both = load_words(header + matrix.scale_bytes);
+    return half ? both >> 16 : both & splat_word(0xFFFF);
+}
+
+// Adds one step's products to `sums`.
+template <Encoding E, int Rows, int Halves>
+INLINE void dot_step(const uint8_t* words, const Step* const (&x)[Rows], Words (&sums)[Rows][Halves]) {
+    UNROLL for (int quad = 0; quad < kStepInputs / 4; ++quad) {
+        Words weights[Halves];
+        UNROLL for (int h = 0; h < Halves; ++h) {
+            if constexpr (E == Encoding::Int4) {
+                const Words both = load_words(words + quad / 2 * kPanelWordBytes + h * kLineBytes);
+                weights[h] = (both >> (quad % 2 * 4)) & splat_word(0x0F0F0F0F);
+            } else {
+                weights[h] = load_words(words + quad * kPanelWordBytes + h * kLineBytes) ^
+                             splat_word(code_shift(E) * 0x01010101u);
+            }
+        }
+        UNROLL for (int r = 0; r < Rows; ++r) {
+            const Words four = splat_word(read<uint32_t>(x[r]->codes + 4 * quad));
+            UNROLL for (int h = 0; h < Halves; ++h) {
+                sums[r][h] = E == Encoding::Int4 ? dot_nibbles(sums[r][h], weights[h], four)
+                                                 : dot_bytes(sums[r][h], weights[h], four);
+            }
+        }
+    }
+}
+
+template <Encoding E, bool HasZeros, int Rows, int Halves>
+void integer_tile(const Tile& tile, int first_half, Prefetch prefetch) {
+    constexpr bool short_sums = E == Encoding::Int4 && native::kShortNibbleSums;
+    constexpr int step_bytes = (E == Encoding::Int4 ? 4 : 8) * kPanelWordBytes;
+    const Matrix& matrix = tile.matrix;
+    const Step* x[Rows];
+    Floats totals[Rows][Halves];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+        x[r] = reinterpret_cast<const Step*>(tile.input + r * tile.input_stride);
+        UNROLL for (int h = 0; h < Halves; ++h) totals[r][h] = splat(0.0f);
+    }
+    const uint8_t *words = tile.groups, *header = nullptr;
+    for (int left = matrix.steps, left_in_group = 0; left > 0; --left, --left_in_group) {
+        if (left_in_group == 0) {
+            header = words;
+            words += matrix.header_bytes;
+            left_in_group = matrix.group_steps;
+        }
+        prefetch.step();
+        Words sums[Rows][Halves];
+        UNROLL for (int r = 0; r < Rows; ++r) {
+            UNROLL for (int h = 0; h < Halves; ++h) {
+                sums[r][h] = splat_word(short_sums || HasZeros ? 0 : x[r]->offset);
+            }
+        }
+        dot_step<E>(words + first_half * kLineBytes, x, sums);
+        UNROLL for (int h = 0; h < Halves; ++h) {
+            const Floats scales = load_scales(matrix, header, first_half + h);
+            UNROLL for (int r = 0; r < Rows; ++r) {
+                Words sum = sums[r][h], offset = splat_word(x[r]->offset);
+                if constexpr (HasZeros) {
+                    const Words zeros = load_zeros(matrix, header, first_half + h);
+                    offset = offset * (zeros - splat_word(code_shift(E)));
+                }
+                if constexpr (short_sums) {
+                    sum = dot_pairs(offset, sum, splat_word(0x00010001));
+                } else if constexpr (HasZeros) {
+                    sum = sum + offset;
+                }
+                totals[r][h] = fma(to_floats(sum), scales * splat(x[r]->scale), totals[r][h]);
+            }
+        }
+        words += step_bytes;
+        UNROLL for (int r = 0; r < Rows; ++r) ++x[r];
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int h = 0; h < Halves; ++h) {
+            store(tile.sums[r] + (first_half + h) * kLanes, totals[r][h]);
+        }
+    }
+}
+
+// A small float in a word's top bits. Read as if it were normal, a subnormal gives v where it
+// means 2v - smallest, and that is less than v for subnormals alone.
+template <int Bits, int ExponentBits>
+INLINE Floats widen(Words top) {
+    constexpr int bias = (1 << (ExponentBits - 1)) - 1;
+    constexpr uint32_t field = ((1u << (Bits - 1)) - 1) << (24 - Bits + ExponentBits);
+    const Words moved = (top >> (8 - ExponentBits)) & splat_word(field);
+    const Floats normal = from_bits(moved + splat_word((127 - bias) << 23));
+    const Floats size = min(normal, fma(normal, splat(2.0f), splat(-1.0f / (1 << (bias - 1)))));
+    return from_bits(bits(size) | (top & splat_word(0x80000000)));
+}
+
+template <Encoding E>
+INLINE Floats decode(Words word, int index) {
+    if constexpr (E == Encoding::Float32) return from_bits(word);
+    if constexpr (E == Encoding::Float16) return widen<16, 5>(word << (16 - 16 * index));
+    if constexpr (E == Encoding::Fp8) return widen<8, 4>(word << (24 - 8 * index));
+    return from_bits(index ? word & splat_word(0xFFFF0000) : word << 16);
+}
+
+template <Encoding E, int Rows, int Halves>
+void float_tile(const Tile& tile, int first_half, Prefetch prefetch) {
+    constexpr int word_inputs = E == Encoding::Float32 ? 1 : E == Encoding::Fp8 ? 4 : 2;
+    const Matrix& matrix = tile.matrix;
+    const uint8_t *header = tile.groups, *input = tile.input;
+    const size_t input_stride = tile.input_stride;
+    for (int done = 0; done < matrix.steps; done += matrix.group_steps) {
+        const uint8_t* words = header + matrix.header_bytes;
+        Floats sums[Rows][Halves];
+        UNROLL for (int r = 0; r < Rows; ++r) {
+            UNROLL for (int h = 0; h < Halves; ++h) sums[r][h] = splat(0.0f);
+        }
+        for (int left = lesser(matrix.group_steps, matrix.steps - done); left > 0; --left) {
+            prefetch.step();
+            UNROLL for (int i = 0; i < word_inputs; ++i, input += sizeof(float)) {
+                Floats weights[Halves];
+                UNROLL for (int h = 0; h < Halves; ++h) {
+                    weights[h] = decode<E>(load_words(words + (first_half + h) * kLineBytes), i);
+                }
+                UNROLL for (int r = 0; r < Rows; ++r) {
+                    const Floats x = splat(read<float>(input + r * input_stride));
+                    UNROLL for (int h = 0; h < Halves; ++h) sums[r][h] = fma(weights[h], x, sums[r][h]);
+                }
+            }
+            words += kPanelWordBytes;
+        }
+        UNROLL for (int r = 0; r < Rows; ++r) {
+            UNROLL for (int h = 0; h < Halves; ++h) {
+                float* total = tile.sums[r] + (first_half + h) * kLanes;
+                if constexpr (E == Encoding::Fp8) {
+                    const Floats scales = load_scales(matrix, header, first_half + h);
+                    sums[r][h] = fma(sums[r][h], scales, done ? load(total) : splat(0.0f));
+                }
+                store(total, sums[r][h]);
+            }
+        }
+        header = words;
+    }
+}
+
+template <Encoding E, bool HasZeros = false>
+void run_tile(const Tile& tile, int rows) {
+    constexpr bool integer = E == Encoding::Int4 || E == Encoding::Int8;
+    with_count<integer ? native::kIntegerRows : native::kFloatRows>(rows, [&](auto count) {
+        constexpr int Rows = decltype(count)::value;
+        constexpr int Halves = 2 * Rows <= native::kAccumulators ? 2 : 1;
+        Prefetch prefetch = tile.prefetch;
+        prefetch.stride = prefetch.stride * Halves / 2;
+        for (int half = 0; half < 2; half += Halves) {
+            if constexpr (integer) {
+                integer_tile<E, HasZeros, Rows, Halves>(tile, half, prefetch);
+            } else {
+                float_tile<E, Rows, Halves>(tile, half, prefetch);
+            }
+            prefetch.next += prefetch.stride * tile.matrix.steps;
+        }
+    });
+}
+
+void run_any_tile(const Tile& tile, int rows) {
+    using enum Encoding;
+    const bool zeros = tile.matrix.has_zeros;
+    switch (tile.matrix.encoding) {
+        case Int4: return zeros ? run_tile<Int4, true>(tile, rows) : run_tile<Int4>(tile, rows);
+        case Int8: return zeros ? run_tile<Int8, true>(tile, rows) : run_tile<Int8>(tile, rows);
+        case Fp8: return run_tile<Fp8>(tile, rows);
+        case Float16: return run_tile<Float16>(tile, rows);
+        case Bfloat16: return run_tile<Bfloat16>(tile, rows);
+        case Float32: return run_tile<Float32>(tile, rows);
+    }
+}
+
+INLINE void finish_row(const PanelTask& task, const float* sums, const float* bias, float* out) {
+    Floats halves[2];
+    UNROLL for (int h = 0; h < 2; ++h) {
+        halves[h] = load(sums + h * kLanes);
+        if (bias) halves[h] = halves[h] + load(bias + h * kLanes);
+    }
+    const int outputs = task.matrix->outputs;
+    if (task.epilogue == Epilogue::GatePair) {
+        const int column = task.panel * kLanes;
+        return store_some(out + column, silu(halves[0]) * halves[1], outputs - column);
+    }
+    UNROLL for (int h = 0; h < 2; ++h) {
+        const int column = task.panel * kPanelColumns + h * kLanes;
+        if (task.epilogue == Epilogue::GateByOutput) {
+            halves[h] = silu(load_some(out + column, outputs - column)) * halves[h];
+        }
+        store_some(out + column, halves[h], outputs - column);
+    }
+}
+
+void multiply(const PanelTask& task) {
+    const Matrix& matrix = *task.matrix;
+    const uint8_t* panel = matrix.data + task.panel * matrix.panel_bytes;
+    const float* bias = matrix.has_bias ? reinterpret_cast<const float*>(panel) : nullptr;
+    const int most = matrix.integer ? native::kIntegerRows : native::kFloatRows;
+    const int tiles = (task.rows + most - 1) / most;
+
+    // Passes over one panel share the fetching of the next, so memory stays busy throughout.
+    const int passes = tiles * task.shares;
+    const size_t fetched = matrix.panel_bytes / task.shares * task.share;
+    const uint8_t* ahead = panel + (passes == 1 ? kStreamAhead : matrix.panel_bytes + fetched);
+    const int stride = int(matrix.panel_bytes / (size_t(matrix.steps) * passes));
+
+    alignas(kLineBytes) float sums[greater(native::kIntegerRows, native::kFloatRows)][kPanelColumns];
+    Tile tile{matrix, bias ? panel + kPanelWordBytes : panel, task.input, task.input_stride,
+              {ahead, stride}, sums};
+    for (int row = 0, left = tiles; left > 0; --left) {
+        const int rows = (task.rows - row + left - 1) / left;
+        run_any_tile(tile, rows);
+        for (int r = 0; r < rows; ++r) finish_row(task, sums[r], bias, task.out[row + r] + task.column);
+        row += rows;
+        tile.input += rows * task.input_stride;
+        tile.prefetch.next += stride * matrix.steps;
+    }
+}
+
+}  // namespace
+}  // namespace steady

@@ -1,0 +1,45 @@
+// Single passes over a row.
+#pragma once
+
+#include "functions.h"
+
+namespace steady {
+namespace {
+
+void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
+    const Floats inverse = splat(1.0f / __builtin_sqrtf(sum_of_squares(x, width) / width + eps));
+    for (int i = 0; i < width; i += kLanes) {
+        const int left = width - i;
+        store_some(out + i, load_some(x + i, left) * inverse * load_some(weight + i, left), left);
+    }
+}
+
+void add_scaled(const float* x, float scale, int width, float* total) {
+    for (int i = 0; i < width; i += kLanes) {
+        const int left = width - i;
+        store_some(total + i, fma(load_some(x + i, left), splat(scale), load_some(total + i, left)), left);
+    }
+}
+
+void exponentials(float* values, int count) {
+    for (int i = 0; i < count; i += kLanes) {
+        store_some(values + i, exp(load_some(values + i, count - i)), count - i);
+    }
+}
+
+// Several streams at once, since one cannot keep a core's prefetchers busy.
+uint32_t read_lines(const uint8_t* memory, size_t lines) {
+    constexpr int streams = 4;
+    const size_t length = lines / streams * kLineBytes;
+    Words sum = splat_word(0);
+    for (size_t at = 0; at < length; at += kLineBytes) {
+        UNROLL for (int s = 0; s < streams; ++s) {
+            __builtin_prefetch(memory + s * length + at + 1024);
+            sum = sum + load_words(memory + s * length + at);
+        }
+    }
+    return sum_of(sum);
+}
+
+}  // namespace
+}  // namespace steady

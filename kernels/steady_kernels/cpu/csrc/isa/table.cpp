@@ -1,0 +1,25 @@
+// Compiled once for each instruction set, which STEADY_ISA names.
+#include "attention.h"
+#include "logits.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+namespace steady::isa {
+
+extern const Isa STEADY_ISA = {
+    .quantize = quantize,
+    .multiply = multiply,
+    .rope = rope,
+    .store_kv = store_kv,
+    .attend = attend,
+    .rms_norm = rms_norm,
+    .add_scaled = add_scaled,
+    .exponentials = exponentials,
+    .chunk_maxima = chunk_maxima,
+    .hash = hash,
+    .mass = mass,
+    .philox = philox,
+    .read = read_lines,
+};
+
+}  // namespace steady::isa

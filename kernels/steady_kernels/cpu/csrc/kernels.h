@@ -1,0 +1,108 @@
+// Each function checks its arguments' shapes and returns the call. A call checks the indices
+// that it reads from buffers, and throws before it uses a bad one. interface.py says what they do.
+#pragma once
+
+#include <optional>
+
+#include "device.h"
+
+namespace steady {
+
+// weights.cpp
+
+struct WeightSource {
+    View values;  // floats, or one code a byte
+    std::optional<View> scales, zeros, bias;
+};
+
+// A layout with no data yet. `group` is 0 for unquantized weights.
+Matrix plan_matrix(Encoding encoding, int outputs, int inputs, int group, bool short_scales,
+                   bool has_zeros, bool has_bias, bool paired);
+// Points `matrix` at `memory`, and returns the call that fills it from one source, or a pair.
+Call pack(Matrix& matrix, const View& memory, const std::optional<View>& permutation,
+          const std::vector<WeightSource>& sources);
+
+// Matrices side by side; or, if gated, a paired one, or a gate and an up.
+struct Linear {
+    Linear(std::vector<Matrix> matrices, bool gated);
+
+    std::vector<Matrix> matrices;
+    bool gated;
+    int inputs, outputs;
+};
+
+Call embed(const Linear& table, const View& ids, const View& out, const Rows& rows);
+
+// matmul.cpp. Its calls borrow their Linears.
+
+struct Experts {
+    Experts(std::vector<Linear> gate_ups, std::vector<Linear> downs, int first);
+
+    std::vector<Linear> gate_ups, downs;
+    int first;
+};
+
+Call linear(const View& x, const Linear& weight, bool gated, const View& out, const Rows& rows);
+Call head_linear(const View& x, const std::vector<Linear>& heads, const View& out, const Rows& rows);
+Call run_experts(const View& x, const Experts& experts, const View& expert_ids, const View& out,
+                 const Rows& rows);
+
+// rowwise.cpp
+
+Call rms_norm(const View& x, const View& weight, float eps, const View& out, const Rows& rows);
+Call add_rms_norm(const View& x, const View& residual, const View& weight, float eps,
+                  const View& out, const Rows& rows);
+Call copy(const View& x, const View& out, const Rows& rows, const std::optional<View>& index);
+Call combine_experts(const View& parts, const View& weights, const std::optional<View>& shared,
+                     const View& out, const Rows& rows);
+Call read_memory(const View& memory);
+
+// routing.cpp
+
+struct Routing {
+    int experts, top_k, groups, kept_groups, group_score_terms;
+    bool sigmoid, normalize;
+    float scale;
+};
+
+Call route(const View& logits, const std::optional<View>& bias, const Routing& routing,
+           const View& expert_ids, const View& expert_weights, const Rows& rows);
+
+// attention.cpp
+
+struct Batch {
+    Rows tokens, sequences;
+    IntArray positions, token_slots, sequence_starts, block_tables;
+};
+
+// Fills in the layout of a cache whose shape is set.
+Cache plan_cache(Cache shape);
+Call rope_and_cache(const View& q, const View& k, const std::optional<View>& v, const View& angles,
+                    const View& memory, const Cache& shape, const Batch& batch);
+Call attention(const View& q, const View& memory, const Cache& shape, const Batch& batch, const View& out);
+
+// sampler.cpp
+
+constexpr int kMostTopLogprobs = 20;
+
+struct SamplingTables {
+    FloatArray temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+    IntArray top_k, seed, choice, top_logprobs, hashed, prompt_length, history;
+    IntArray bias_count, bias_ids;
+    FloatArray bias_values;
+    IntArray first_stop_position, stop_count, stop_ids;
+};
+
+struct Draws {
+    Rows rows;
+    IntArray slots, positions, forced_ids, mask_rows, masks;
+};
+
+struct Samples {
+    IntArray status, token_ids, top_ids, hashes;
+    FloatArray logprobs, top_logprobs;
+};
+
+Call sample(const View& logits, const SamplingTables& tables, const Draws& draws, const Samples& out);
+
+}  // namespace steady

@@ -1,0 +1,187 @@
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steady_kernels.backends import BackendError
+from steady_kernels.buffers import Batch, Draws, Rows, Samples, SamplingTables
+from steady_kernels.cpu.extension import native
+from steady_kernels.cpu.memory import map_rows
+from steady_kernels.cpu.packing import NativePacked, Packer
+from steady_kernels.interface import Kernels, Packed
+from steady_kernels.shapes import AttentionShape, Routing
+from steady_kernels.weights import ExpertWeights, Weight
+
+# Raise it with any change to a result's bits. A test that pins a digest of them says when.
+ARITHMETIC_VERSION = 1
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU can run, best first."""
+    return native.supported_isas()
+
+
+@dataclass(frozen=True)
+class _Call:
+    bound: Any
+    arguments: tuple[object, ...]  # the memory that it borrows
+
+
+class _Recording(threading.local):
+    steps: list[_Call | Callable[[], None]] | None = None
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+    block_size = native.BLOCK_SIZE
+
+    def __init__(self, threads: int, isa: str | None = None) -> None:
+        """`isa`, or else STEADY_CPU_ISA, forces an instruction set."""
+        supported = supported_isas()
+        self.isa = isa or os.environ.get("STEADY_CPU_ISA") or supported[0]
+        if self.isa not in supported:
+            raise BackendError(
+                f"This CPU cannot run the instruction set {self.isa!r}. "
+                f"Unset STEADY_CPU_ISA, or set it to one of: {', '.join(supported)}."
+            )
+        self._device = native.Device(threads, self.isa)
+        self._packer = Packer(self._device)
+        self._recording = _Recording()
+
+    @property
+    def numerics(self) -> str:
+        return f"cpu arithmetic-{ARITHMETIC_VERSION} compiler-{native.COMPILER}"
+
+    def pack(self, parts: Sequence[Weight]) -> Packed:
+        return self._packer.side_by_side(parts)
+
+    def pack_gated(self, gate: Weight, up: Weight) -> Packed:
+        return self._packer.gated(gate, up)
+
+    def pack_heads(self, values: Tensor) -> Packed:
+        return self._packer.heads(values)
+
+    def pack_experts(self, experts: Iterable[ExpertWeights], first: int = 0) -> Packed:
+        return self._packer.experts(experts, first)
+
+    def kv_block_bytes(self, shape: AttentionShape) -> int:
+        return native.kv_block_bytes(shape)
+
+    def allocate_kv(self, shape: AttentionShape, blocks: int) -> Packed:
+        memory = map_rows(blocks, self.kv_block_bytes(shape))
+        return NativePacked(memory, [memory])
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """Nothing runs meanwhile. A replay leaves the GIL from one host call to the next."""
+        steps: list[Any] = []
+        outer, self._recording.steps = self._recording.steps, steps
+        try:
+            forward()
+        finally:
+            self._recording.steps = outer
+        pieces: list[Callable[[], None]] = []
+        for is_native, neighbours in groupby(steps, lambda step: isinstance(step, _Call)):
+            run = list(neighbours)
+            pieces += [self._program(run)] if is_native else run
+
+        def replay() -> None:
+            for piece in pieces:
+                self.host_call(piece)
+
+        return replay
+
+    def host_call(self, call: Callable[[], None]) -> None:
+        if self._recording.steps is None:
+            call()
+        else:
+            self._recording.steps.append(call)
+
+    def embed(self, table: Packed, ids: Tensor, out: Tensor, rows: Rows) -> None:
+        self._submit(native.embed, table, ids, out, rows)
+
+    def linear(self, x: Tensor, weight: Packed, out: Tensor, rows: Rows) -> None:
+        self._submit(native.linear, x, weight, False, out, rows)
+
+    def gated_linear(self, x: Tensor, weight: Packed, out: Tensor, rows: Rows) -> None:
+        self._submit(native.linear, x, weight, True, out, rows)
+
+    def head_linear(self, x: Tensor, weight: Packed, out: Tensor, rows: Rows) -> None:
+        self._submit(native.head_linear, x, weight, out, rows)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Rows) -> None:
+        self._submit(native.rms_norm, x, weight, eps, out, rows)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Rows
+    ) -> None:
+        self._submit(native.add_rms_norm, x, residual, weight, eps, out, rows)
+
+    def copy(self, x: Tensor, out: Tensor, rows: Rows, index: Tensor | None = None) -> None:
+        self._submit(native.copy, x, out, rows, index)
+
+    def rope_and_cache(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        angles: Tensor,
+        cache: Packed,
+        shape: AttentionShape,
+        batch: Batch,
+    ) -> None:
+        self._submit(native.rope_and_cache, q, k, v, angles, cache, shape, batch)
+
+    def attention(
+        self, q: Tensor, cache: Packed, shape: AttentionShape, batch: Batch, out: Tensor
+    ) -> None:
+        self._submit(native.attention, q, cache, shape, batch, out)
+
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        rows: Rows,
+    ) -> None:
+        self._submit(native.route, logits, bias, routing, expert_ids, expert_weights, rows)
+
+    def run_experts(
+        self, x: Tensor, experts: Packed, expert_ids: Tensor, out: Tensor, rows: Rows
+    ) -> None:
+        self._submit(native.run_experts, x, experts, expert_ids, out, rows)
+
+    def combine_experts(
+        self, parts: Tensor, expert_weights: Tensor, shared: Tensor | None, out: Tensor, rows: Rows
+    ) -> None:
+        self._submit(native.combine_experts, parts, expert_weights, shared, out, rows)
+
+    def sample(self, logits: Tensor, tables: SamplingTables, draws: Draws, out: Samples) -> None:
+        self._submit(native.sample, logits, tables, draws, out)
+
+    def read_memory(self, memory: Tensor) -> None:
+        """Only read uint8 [rows, bytes], on every thread: the most that decoding could reach."""
+        self._submit(native.read_memory, memory)
+
+    def _submit(self, kernel: Callable[..., Any], *arguments: object) -> None:
+        unwrapped = (a.handle if isinstance(a, NativePacked) else a for a in arguments)
+        call = _Call(kernel(*unwrapped), arguments)
+        if self._recording.steps is None:
+            self._program([call])()
+        else:
+            self._recording.steps.append(call)
+
+    def _program(self, calls: Sequence[_Call]) -> Callable[[], None]:
+        return partial(self._run, native.Program([call.bound for call in calls]), calls)
+
+    def _run(self, program: Any, _kept_alive: Sequence[_Call]) -> None:
+        self._device.run(program)

@@ -1,0 +1,99 @@
+"""Turns weights into native matrices, whose layout is in csrc/layout.h."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steady_kernels.cpu.extension import native
+from steady_kernels.cpu.memory import Arena
+from steady_kernels.weights import DenseWeight, ExpertWeights, Weight
+
+
+@dataclass(frozen=True)
+class NativePacked:
+    handle: Any  # what the native kernel takes; it points into `tensors`
+    tensors: Sequence[Tensor]
+
+
+class Packer:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._arena = Arena()
+
+    def side_by_side(self, parts: Sequence[Weight]) -> NativePacked:
+        return self._linear([[part] for part in parts], gated=False)
+
+    def gated(self, gate: Weight, up: Weight) -> NativePacked:
+        paired = _layout(gate) == _layout(up) and _same(_permutation(gate), _permutation(up))
+        return self._linear([[gate, up]] if paired else [[gate], [up]], gated=True)
+
+    def heads(self, values: Tensor) -> NativePacked:
+        heads = [self.side_by_side([DenseWeight(head)]) for head in values]
+        return NativePacked([head.handle for head in heads], _tensors_of(heads))
+
+    def experts(self, experts: Iterable[ExpertWeights], first: int) -> NativePacked:
+        gate_ups, downs = [], []
+        for expert in experts:
+            gate_ups.append(self.gated(expert.gate, expert.up))
+            downs.append(self.side_by_side([expert.down]))
+            del expert  # or it would live while the next is read
+        handle = native.Experts([p.handle for p in gate_ups], [p.handle for p in downs], first)
+        return NativePacked(handle, _tensors_of([*gate_ups, *downs]))
+
+    def _linear(self, matrix_sources: Sequence[Sequence[Weight]], gated: bool) -> NativePacked:
+        matrices, tensors = [], []
+        permutation = None
+        for sources in matrix_sources:
+            # Neighbours that share a permutation's memory share their prepared inputs.
+            if not _same(permutation, wanted := _permutation(sources[0])):
+                permutation = None if wanted is None else wanted.contiguous().clone()
+                tensors += [] if permutation is None else [permutation]
+            matrix = _plan(sources)
+            memory = self._arena.take_rows(matrix.panels, matrix.panel_bytes)
+            contents = [_contents(source) for source in sources]
+            self._device.run(native.Program([native.pack(matrix, memory, permutation, contents)]))
+            matrices.append(matrix)
+            tensors.append(memory)
+        return NativePacked(native.Linear(matrices, gated), tensors)
+
+
+def _plan(sources: Sequence[Weight]) -> Any:
+    shapes = [source.shape for source in sources]
+    return native.plan_matrix(
+        encoding=native.Encoding[shapes[0].encoding.name],
+        outputs=shapes[0].outputs,
+        inputs=shapes[0].inputs,
+        group=shapes[0].group,
+        short_scales=all(shape.short_scales for shape in shapes),
+        has_zeros=any(shape.has_zeros for shape in shapes),
+        has_bias=any(shape.has_bias for shape in shapes),
+        paired=len(sources) == 2,
+    )
+
+
+def _contents(weight: Weight) -> list[Tensor | None]:
+    if isinstance(weight, DenseWeight):
+        tensors = [weight.values, None, None, weight.bias]
+    else:
+        tensors = [weight.codes, weight.scales, weight.zeros, weight.bias]
+    return [t if t is None or t.stride(-1) == 1 else t.contiguous() for t in tensors]
+
+
+def _layout(weight: Weight) -> tuple[object, ...]:
+    shape = weight.shape
+    return shape.encoding, shape.outputs, shape.inputs, shape.group
+
+
+def _permutation(weight: Weight) -> Tensor | None:
+    return None if isinstance(weight, DenseWeight) else weight.permutation
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)
+
+
+def _tensors_of(packs: Iterable[NativePacked]) -> list[Tensor]:
+    return [tensor for packed in packs for tensor in packed.tensors]
