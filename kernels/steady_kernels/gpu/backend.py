@@ -1,0 +1,141 @@
+"""The kernel interface, on Triton."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from steady_kernels.backends import BackendError
+from steady_kernels.buffers import Batch, Draws, Rows, Samples, SamplingTables
+from steady_kernels.gpu import rowwise
+from steady_kernels.gpu.attention import attention
+from steady_kernels.gpu.cache import BLOCK_SIZE, Cache, entry_width, rope_and_cache
+from steady_kernels.gpu.devices import Device
+from steady_kernels.gpu.experts import Experts, pack_experts, run_experts
+from steady_kernels.gpu.linear import Gated, Joined, Multiplier
+from steady_kernels.gpu.packing import Matrices, stack
+from steady_kernels.gpu.routing import combine, route
+from steady_kernels.gpu.sampler import sample
+from steady_kernels.interface import Kernels
+from steady_kernels.shapes import AttentionShape, Routing
+from steady_kernels.weights import DenseWeight, ExpertWeights, Weight
+
+WIDEST_ENTRY = 640  # what the attention kernel's tiles leave room for in shared memory
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+    activation_dtype = torch.bfloat16
+    block_size = BLOCK_SIZE
+
+    def __init__(self, gpu: Device) -> None:
+        self.gpu = gpu
+        self.device = gpu.place
+        self._multiplier = Multiplier(gpu)
+
+    @cached_property
+    def numerics(self) -> str:
+        sources = sorted(Path(__file__).parent.glob("*.py"))
+        digest = hashlib.sha256("".join(path.read_text() for path in sources).encode()).hexdigest()
+        gpu = f"{self.gpu.name} sm_{self.gpu.capability}"
+        return f"triton-{triton.__version__} kernels-{digest[:12]} {gpu}"
+
+    def pack(self, parts: Sequence[Weight]) -> Joined:
+        return self._multiplier.pack_joined(parts)
+
+    def pack_gated(self, gate: Weight, up: Weight) -> Gated:
+        return self._multiplier.pack_gated(gate, up)
+
+    def pack_heads(self, values: Tensor) -> Matrices:
+        return stack([self._multiplier.pack([DenseWeight(head)]) for head in values])
+
+    def pack_experts(self, experts: Iterable[ExpertWeights], first: int = 0) -> Experts:
+        return pack_experts(self._multiplier, experts, first)
+
+    def kv_block_bytes(self, shape: AttentionShape) -> int:
+        if entry_width(shape) > WIDEST_ENTRY:
+            raise BackendError(
+                f"This model caches {entry_width(shape)} values for each head and position, and "
+                f"the GPU kernels take at most {WIDEST_ENTRY}. Pass --device cpu."
+            )
+        return shape.kv_heads * BLOCK_SIZE * entry_width(shape) * self.activation_dtype.itemsize
+
+    def allocate_kv(self, shape: AttentionShape, blocks: int) -> Cache:
+        size = blocks, shape.kv_heads, BLOCK_SIZE, entry_width(shape)
+        return Cache(torch.empty(size, dtype=self.activation_dtype, device=self.device))
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return self.gpu.capture(forward)
+
+    def host_call(self, call: Callable[[], None]) -> None:
+        self.gpu.host_call(call)
+
+    def embed(self, table: Any, ids: Tensor, out: Tensor, rows: Rows) -> None:
+        (matrix,) = table.parts
+        rowwise.embed(self.gpu, matrix, ids, out, rows)
+
+    def linear(self, x: Tensor, weight: Any, out: Tensor, rows: Rows) -> None:
+        self._multiplier.linear(x, weight, out, rows)
+
+    def gated_linear(self, x: Tensor, weight: Any, out: Tensor, rows: Rows) -> None:
+        self._multiplier.gated_linear(x, weight, out, rows)
+
+    def head_linear(self, x: Tensor, weight: Any, out: Tensor, rows: Rows) -> None:
+        self._multiplier.multiply(x, weight, out, rows)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Rows) -> None:
+        rowwise.rms_norm(self.gpu, x, None, weight, eps, out, rows)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Rows
+    ) -> None:
+        rowwise.rms_norm(self.gpu, x, residual, weight, eps, out, rows)
+
+    def copy(self, x: Tensor, out: Tensor, rows: Rows, index: Tensor | None = None) -> None:
+        rowwise.copy(self.gpu, x, out, rows, index)
+
+    def rope_and_cache(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        angles: Tensor,
+        cache: Any,
+        shape: AttentionShape,
+        batch: Batch,
+    ) -> None:
+        rope_and_cache(self.gpu, q, k, v, angles, cache, shape, batch)
+
+    def attention(
+        self, q: Tensor, cache: Any, shape: AttentionShape, batch: Batch, out: Tensor
+    ) -> None:
+        attention(self.gpu, q, cache, shape, batch, out)
+
+    def route(
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        expert_ids: Tensor,
+        expert_weights: Tensor,
+        rows: Rows,
+    ) -> None:
+        route(self.gpu, logits, bias, routing, expert_ids, expert_weights, rows)
+
+    def run_experts(
+        self, x: Tensor, experts: Any, expert_ids: Tensor, out: Tensor, rows: Rows
+    ) -> None:
+        run_experts(self._multiplier, x, experts, expert_ids, out, rows)
+
+    def combine_experts(
+        self, parts: Tensor, expert_weights: Tensor, shared: Tensor | None, out: Tensor, rows: Rows
+    ) -> None:
+        combine(self.gpu, parts, expert_weights, shared, out, rows)
+
+    def sample(self, logits: Tensor, tables: SamplingTables, draws: Draws, out: Samples) -> None:
+        sample(self.gpu, logits, tables, draws, out)

@@ -1,0 +1,99 @@
+"""All that Triton's interpreter needs done differently. Every other line runs the same on a GPU.
+
+The interpreter gets bfloat16 and FP8 arithmetic wrong, and its `tl.dot` is numpy's, whose bits
+change with a row's place. Kernels therefore convert, and multiply tiles, only through these.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+if not triton.knobs.runtime.interpret:
+
+    @triton.jit
+    def widen(x: tl.tensor) -> tl.tensor:
+        return x.to(tl.float32)
+
+    @triton.jit
+    def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+        """Round float32 to the nearest `dtype`."""
+        return x.to(dtype)
+
+    @triton.jit
+    def exact_difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+        """Of bfloat16 values whose difference bfloat16 holds."""
+        return a - b
+
+    @triton.jit
+    def fp8_pointer(pointer: tl.tensor) -> tl.tensor:
+        """FP8 is kept in uint8 tensors, which GPUs without FP8 can read too."""
+        return pointer.to(tl.pointer_type(tl.float8e4nv))
+
+    @triton.jit
+    def fp8_bytes(x: tl.tensor) -> tl.tensor:
+        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+
+    @triton.jit
+    def dot(a: tl.tensor, b: tl.tensor, start: tl.tensor) -> tl.tensor:
+        return tl.dot(a, b, start, out_dtype=start.dtype)
+
+else:
+    from triton.runtime import interpreter
+
+    _FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+
+    def _tensor(data: np.ndarray, like: Any, dtype: Any) -> Any:
+        kind = tl.block_type(dtype, like.shape) if like.shape else dtype
+        return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
+
+    def _floats(x: Any) -> np.ndarray:
+        data = x.handle.data
+        if x.dtype == tl.bfloat16:
+            return (data.astype(np.uint32) << 16).view(np.float32)
+        return _FP8_VALUES[data] if x.dtype == tl.uint8 else data.astype(np.float32)
+
+    def _rounded(x: Any, dtype: torch.dtype, bits: torch.dtype) -> np.ndarray:
+        return torch.tensor(x.handle.data).to(dtype).view(bits).numpy()
+
+    def widen(x: Any) -> Any:
+        return _tensor(_floats(x), x, tl.float32)
+
+    def narrow(x: Any, dtype: Any) -> Any:
+        if dtype != tl.bfloat16:
+            return x.to(dtype)
+        return _tensor(_rounded(x, torch.bfloat16, torch.uint16), x, dtype)
+
+    def exact_difference(a: Any, b: Any) -> Any:
+        return narrow(widen(a) - widen(b), tl.bfloat16)
+
+    def fp8_pointer(pointer: Any) -> Any:
+        return pointer
+
+    def fp8_bytes(x: Any) -> Any:
+        return _tensor(_rounded(x, torch.float8_e4m3fn, torch.uint8), x, tl.uint8)
+
+    def dot(a: Any, b: Any, start: Any) -> Any:
+        """One rounding of a sum that float64 holds all but exactly, so numpy's order is moot."""
+        total = _floats(a).astype(np.float64) @ _floats(b).astype(np.float64) + start.handle.data
+        return _tensor(total.astype(start.handle.data.dtype), start, start.dtype)
+
+    def _skip_repeated_work() -> None:
+        """It re-patches the language for every call, and works out overflows that it ignores."""
+        patch = interpreter._patch_lang
+
+        @functools.cache
+        def patch_for_good(function: Any) -> Any:
+            patch(function)
+            return interpreter._LangPatchScope()
+
+        by_module: dict[str, Any] = {}
+        interpreter._patch_lang = lambda f: patch_for_good(by_module.setdefault(f.__module__, f))
+        builder = interpreter.interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    _skip_repeated_work()
