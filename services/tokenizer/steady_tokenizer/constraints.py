@@ -4,15 +4,16 @@ The grammar holds the whole turn: any reasoning, which may say anything, and the
 model that skips its reasoning, or tries to stop inside it, still ends with a valid answer.
 """
 
+import hashlib
 import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from llguidance import regex_to_lark
 
 from steady_common.errors import RequestError
 from steady_tokenizer.chat.json_text import read_json, read_object
+from steady_tokenizer.grammar_trial import TOO_COMPLEX, GrammarTrials
 from steady_tokenizer.parsers.turn import Phase, Tags, ToolFormat, Turn, forces_call
 from steady_tokenizer.vocabulary import Vocabulary
 from steadyserve.v1.generation_pb2 import Constraint, Tool
@@ -21,7 +22,7 @@ MAX_CONSTRAINT_BYTES = 256 << 10
 
 _PARAM = "response_format"
 _ANY_TEXT = "/(?s:.*)/"
-_LIMITS = LLParserLimits(verbose_errors=False)
+_REMEMBERED_GRAMMARS = 4096
 # Unbounded white space would let a model pad an answer until its budget ends.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
 
@@ -36,12 +37,12 @@ class Grammars:
         }
         longest_first = sorted(self._opaque_ids, key=len, reverse=True)
         self._opaque = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._bytes = _byte_tokenizer(vocabulary.size)
+        self._trials = GrammarTrials(vocabulary.size)
+        self._passed: set[bytes] = set()
 
     def build(self, constraint: Constraint, turn: Turn | None = None) -> str:
         """A grammar that is known to compile, or "" if the output is free."""
         rules = self._answer_rules(constraint)
-        param = _PARAM if rules else "tools"
         if turn is not None and turn.tool_format is not None:
             rules = self._rules_with_calls(turn, turn.tool_format, rules)
         elif rules:
@@ -53,7 +54,10 @@ class Grammars:
             rules |= self._reasoning_rules(turn.tags)
             opening = self._literal(turn.tags.open)
             start = "thought turn" if turn.phase is Phase.OPEN else f"({opening} thought)? turn"
-        return self._checked({"start": start, **rules}, param)
+        rules = {"start": start, **rules}
+        if fault := self._fault(rules):
+            raise self._blame(rules, fault)
+        return _lark(rules)
 
     def _answer_rules(self, constraint: Constraint) -> dict[str, str]:
         kind = constraint.WhichOneof("kind")
@@ -69,8 +73,8 @@ class Grammars:
                 raise _refusal(_PARAM, "a schema must be a JSON object")
             rules = {"answer": _json_rule({} if schema is True else schema)}
         elif kind == "regex":
-            if not constraint.regex:
-                raise _refusal(_PARAM, "the regex is empty")
+            if not constraint.regex or constraint.regex.replace("\\\\", "").endswith("\\"):
+                raise _refusal(_PARAM, "the regex is empty, or ends in a lone backslash")
             rules = {"answer": f"/{regex_to_lark(constraint.regex)}/"}
         else:
             if not constraint.choice.values or not all(constraint.choice.values):
@@ -79,7 +83,9 @@ class Grammars:
                 "answer": "CHOICE",
                 "CHOICE": " | ".join(map(_quoted, constraint.choice.values)),
             }
-        self._checked({"start": "answer", **rules}, _PARAM)
+        # Alone, since after reasoning or beside a call nothing would show that it allows no text.
+        if fault := self._fault({"start": "turn", **rules, "turn": "answer"}):
+            raise _refusal(_PARAM, fault)
         return rules
 
     def _rules_with_calls(
@@ -88,15 +94,15 @@ class Grammars:
         chat, forced = turn.chat, forces_call(turn.chat)
         if not (forced or answer or any(tool.strict for tool in chat.tools)):
             return {}
-        calls = {}
+        calls, arguments = [], {}
         for index, tool in enumerate(chat.tools):
             if chat.tool_name in ("", tool.name):
                 before = self._literal(tool_format.before_arguments.replace("NAME", tool.name))
-                arguments = self._arguments_rule(tool, index, forced)
-                calls[f"call_{index}"] = f"{before} {arguments}"
+                arguments[f"arguments_{index}"] = _arguments_rule(tool, index, forced)
+                calls.append(f"{before} arguments_{index}")
         more = "" if turn.one_call else f"({self._literal(tool_format.separator)} call)*"
         rules = {
-            **calls,
+            **arguments,
             "call": f"({' | '.join(calls)}) {self._literal(tool_format.after_arguments)}",
             "calls": f"call {more} {self._literal(tool_format.end)}",
         }
@@ -114,17 +120,6 @@ class Grammars:
         rest = self._literal(tool_format.start.removeprefix(opener))
         rules |= self._text_up_to("lead", opener, *tool_format.openers[1:], *(turn.tags or ())[:1])
         return rules | {"turn": f"PROSE | lead {rest} calls", "PROSE": prose}
-
-    def _arguments_rule(self, tool: Tool, index: int, forced: bool) -> str:
-        param = f"tools[{index}].function.parameters"
-        if not (forced or tool.strict):
-            return _json_rule({"type": "object"})
-        schema = read_object(tool.parameters_json, param)
-        if not schema or schema.get("properties") == {}:
-            schema = {"additionalProperties": False, **schema}  # it takes no arguments
-        rule = _json_rule({"type": "object", **schema}, lenient=not tool.strict)
-        self._checked({"start": rule}, param)
-        return rule
 
     def _reasoning_rules(self, tags: Tags) -> dict[str, str]:
         return {"thought": r"musing /\n{1,2}/?", **self._text_up_to("musing", tags.close)}
@@ -144,17 +139,42 @@ class Grammars:
             if piece
         )
 
-    def _checked(self, rules: dict[str, str], param: str) -> str:
-        grammar = "".join(f"{name}: {body}\n" for name, body in rules.items())
-        matcher = LLMatcher(self._bytes, grammar, log_level=0, limits=_LIMITS)
-        allowed = matcher.compute_bitmask()
-        if matcher.is_error():
-            # Later lines quote the grammar, which the caller never saw.
-            cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error())
-            raise _refusal(param, " ".join(re.split(r"\n +\d+ \|", cause)[0].split())[:400])
-        if not allowed.strip(b"\0"):
-            raise _refusal(param, "no text satisfies it")
-        return grammar
+    def _fault(self, rules: dict[str, str]) -> str:
+        grammar = _lark(rules)
+        digest = hashlib.sha256(grammar.encode()).digest()
+        if digest in self._passed:
+            return ""
+        if fault := self._trials.fault(grammar):
+            if fault.startswith("NoExtension"):
+                return "no text satisfies it"
+            # Leave out the places in a grammar that the caller never saw.
+            words = re.split(r"\n +\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", fault))[0].split()
+            return " ".join(word[:100] for word in words if word != "<non-verbose/>")[:500]
+        if len(self._passed) >= _REMEMBERED_GRAMMARS:
+            self._passed.clear()
+        self._passed.add(digest)
+        return ""
+
+    def _blame(self, rules: dict[str, str], fault: str) -> RequestError:
+        """Names the tool whose schema is at fault, if one is."""
+        for name, rule in rules.items():
+            kind, _, index = name.partition("_")
+            if kind == "arguments" and fault != TOO_COMPLEX and self._fault({"start": rule}):
+                return _refusal(f"tools[{index}].function.parameters", fault)
+        return _refusal("tools" if "calls" in rules else _PARAM, fault)
+
+
+def _lark(rules: dict[str, str]) -> str:
+    return "".join(f"{name}: {body}\n" for name, body in rules.items())
+
+
+def _arguments_rule(tool: Tool, index: int, forced: bool) -> str:
+    if not (forced or tool.strict):
+        return _json_rule({"type": "object"})
+    schema = read_object(tool.parameters_json, f"tools[{index}].function.parameters")
+    if not schema or schema.get("properties") == {}:
+        schema = {"additionalProperties": False, **schema}  # it takes no arguments
+    return _json_rule({"type": "object", **schema}, lenient=not tool.strict)
 
 
 def _json_rule(schema: dict[str, Any], lenient: bool = False) -> str:
@@ -172,14 +192,3 @@ def _quoted(text: str) -> str:
 
 def _refusal(param: str, cause: str) -> RequestError:
     return RequestError(f"{param} cannot be enforced: {cause}", param=param)
-
-
-def _byte_tokenizer(size: int) -> LLTokenizer:
-    """Enough to compile and start a grammar, without the second that a real vocabulary takes."""
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
-    size = max(size, len(letters) + 1)
-    return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=len(letters), slices=[])

@@ -1,6 +1,5 @@
 """How one model talks: conversations in, and reasoning, text and tool calls out."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from itertools import takewhile
@@ -74,10 +73,8 @@ class ChatFormat:
         turn = self._turn(chat, prompt_ids)
         if turn.tool_format is None and turn.phase is Phase.OVER:
             return None
-        if turn.tool_format is not None:
-            # The prompt is in it, so a conversation with a fixed seed repeats no id.
-            call_seed += hashlib.sha256(str(list(prompt_ids)).encode()).hexdigest()
-        return OutputParser(turn, call_seed)
+        # The prompt's length is in the seed, so a conversation with a fixed seed repeats no id.
+        return OutputParser(turn, f"{call_seed}:{len(prompt_ids)}")
 
     def _render(self, chat: Chat) -> str:
         if not self.has_template:

@@ -1,0 +1,1 @@
+"""From a model's output to reasoning, text and tool calls."""

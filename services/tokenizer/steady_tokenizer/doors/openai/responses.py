@@ -1,0 +1,157 @@
+"""Every response, chunk and error. The writers are typed by these, and so is the spec."""
+
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+Finish = Literal["stop", "length", "tool_calls"]
+Kind = Literal["chat.completion", "chat.completion.chunk", "text_completion"]
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(TypedDict):
+    error: ErrorDetail
+
+
+class PromptTokensDetails(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class TopLogprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChatLogprob]
+    refusal: None
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
+class FunctionCall(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """A stream's later pieces of a call have only the index and more arguments."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionCall
+
+
+class AssistantMessage(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning: str
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+
+
+class BaseChoice(TypedDict):
+    index: int
+    finish_reason: Finish | None
+    stop_reason: NotRequired[str | int]
+    token_ids: NotRequired[list[int]]
+
+
+class ChatChoice(BaseChoice):
+    """A response has the message, and a chunk the delta."""
+
+    message: NotRequired[AssistantMessage]
+    delta: NotRequired[AssistantMessage]
+    logprobs: NotRequired[ChatLogprobs | None]
+
+
+class CompletionChoice(BaseChoice):
+    text: NotRequired[str]
+    logprobs: NotRequired[CompletionLogprobs | None]
+    seed: NotRequired[int]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+class Envelope(TypedDict):
+    id: str
+    object: Kind
+    created: int
+    model: str
+    system_fingerprint: str
+    seed: int
+    moved_from_fingerprint: NotRequired[str]
+    usage: NotRequired[Usage | None]
+
+
+class ChatCompletion(Envelope):
+    choices: list[ChatChoice]
+    prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
+
+
+class Completion(Envelope):
+    choices: list[CompletionChoice]
+
+
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int | None
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Tokens(TypedDict):
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Text(TypedDict):
+    prompt: str
+
+
+class Health(TypedDict):
+    ready: bool
+    store: str

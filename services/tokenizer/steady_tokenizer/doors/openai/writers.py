@@ -1,0 +1,218 @@
+"""From answers to OpenAI's responses. A whole answer is written as a stream's only piece is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+from steady_tokenizer.doors.openai import logprobs, requests, responses
+from steady_tokenizer.doors.openai.translation import prompts_of
+from steady_tokenizer.generation import Generation
+from steady_tokenizer.vocabulary import Vocabulary
+from steadyserve.v1 import generation_pb2
+from steadyserve.v1.generation_pb2 import Choice, TokenLogprob, ToolCall
+from steadyserve.v1.inference_pb2 import Answer
+
+Body = TypeVar("Body", bound=requests.Generating)
+Written = TypeVar("Written", bound=responses.BaseChoice)
+
+_FINISHES: dict[int, responses.Finish] = {
+    generation_pb2.FINISH_REASON_STOP: "stop",
+    generation_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+# Typed clients know no such finish reasons. Like "length", these mean an unfinished answer.
+_CUT_SHORT = {
+    generation_pb2.FINISH_REASON_LOOP: "loop",
+    generation_pb2.FINISH_REASON_CANCELLED: "cancelled",
+}
+
+
+class Writer(ABC, Generic[Body, Written]):
+    """Writes one HTTP request's answers: one for each of its prompts."""
+
+    def __init__(self, body: Body, generations: Sequence[Generation]) -> None:
+        self._body = body
+        self._generations = generations
+        self._usages = [generation_pb2.Usage() for _ in generations]
+        self._prompt_logprobs: list[list[TokenLogprob]] = [[] for _ in generations]
+        self._begun: set[int] = set()
+        self._n = body.n or 1
+        options = body.stream_options or requests.StreamOptions()
+        self._usage_always = bool(options.continuous_usage_stats)
+        self._usage_at_end = bool(options.include_usage) or self._usage_always
+
+    def whole(self, answers: Sequence[Answer]) -> responses.Envelope:
+        choices = [c for prompt, answer in enumerate(answers) for c in self._add(prompt, answer)]
+        response = self._response(choices)
+        response["usage"] = self._usage()
+        return response
+
+    def chunks(self, prompt: int, piece: Answer) -> list[responses.Envelope]:
+        """One for each choice, since many clients read only a chunk's first."""
+        chunks = [self._response([choice]) for choice in self._add(prompt, piece)]
+        if self._usage_at_end:
+            for chunk in chunks:
+                chunk["usage"] = self._usage() if self._usage_always else None
+        return chunks
+
+    def last_chunks(self) -> list[responses.Envelope]:
+        if not self._usage_at_end:
+            return []
+        chunk = self._response([])
+        chunk["usage"] = self._usage()
+        return [chunk]
+
+    @abstractmethod
+    def _choice(self, prompt: int, choice: Choice, base: Any, first: bool) -> Written | None:
+        """Adds to `base`. None if the choice gained nothing that is shown."""
+
+    @abstractmethod
+    def _response(self, choices: list[Written]) -> responses.Envelope: ...
+
+    def _add(self, prompt: int, answer: Answer) -> list[Written]:
+        self._usages[prompt] = answer.usage
+        self._prompt_logprobs[prompt] += answer.prompt_logprobs
+        written = []
+        for choice in answer.choices:
+            index = prompt * self._n + choice.index
+            base = self._base_choice(index, choice)
+            if shown := self._choice(prompt, choice, base, index not in self._begun):
+                self._begun.add(index)
+                written.append(shown)
+        return written
+
+    def _base_choice(self, index: int, choice: Choice) -> responses.BaseChoice:
+        base: responses.BaseChoice = {"index": index, "finish_reason": None}
+        if reason := choice.finish_reason:
+            base["finish_reason"] = _FINISHES.get(reason, "length")
+            if cause := choice.WhichOneof("stopped_at"):
+                base["stop_reason"] = getattr(choice, cause)
+            elif reason in _CUT_SHORT:
+                base["stop_reason"] = _CUT_SHORT[reason]
+        if self._body.return_token_ids:
+            base["token_ids"] = choice.token_ids[:]
+        return base
+
+    def _must_show(self, choice: Choice) -> bool:
+        return bool(choice.finish_reason or choice.logprobs or self._body.return_token_ids)
+
+    def _envelope(self, id_prefix: str, kind: responses.Kind) -> responses.Envelope:
+        info = self._generations[0].info
+        envelope: responses.Envelope = {
+            "id": id_prefix + info.id,
+            "object": kind,
+            "created": info.created,
+            "model": info.model,
+            "system_fingerprint": info.numerics,
+            "seed": info.seed,
+        }
+        if info.moved_from_numerics:
+            envelope["moved_from_fingerprint"] = info.moved_from_numerics
+        return envelope
+
+    def _usage(self) -> responses.Usage:
+        prompt = completion = cached = 0
+        for usage in self._usages:
+            prompt += usage.prompt_tokens
+            completion += usage.completion_tokens
+            cached += usage.cached_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+class ChatWriter(Writer[requests.ChatCompletionRequest, responses.ChatChoice]):
+    _told_of_prompt = False
+
+    def _choice(
+        self, prompt: int, choice: Choice, base: responses.ChatChoice, first: bool
+    ) -> responses.ChatChoice | None:
+        streams = bool(self._body.stream)
+        message: responses.AssistantMessage = {}
+        if choice.text:
+            message["content"] = choice.text
+        if choice.reasoning and self._body.include_reasoning is not False:
+            message["reasoning"] = message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = [_tool_call(call, streams) for call in choice.tool_calls]
+        if not message and not self._must_show(choice):
+            return None
+        # The role waits for the first token, so that a timer of the first chunk times that.
+        if first:
+            content = None if choice.tool_calls else ""
+            message = {"role": "assistant", "content": content, "refusal": None, **message}
+        base["delta" if streams else "message"] = message
+        base["logprobs"] = logprobs.for_chat(choice.logprobs) if self._body.logprobs else None
+        return base
+
+    def _response(self, choices: list[responses.ChatChoice]) -> responses.ChatCompletion:
+        kind: responses.Kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
+        response: responses.ChatCompletion = {
+            **self._envelope("chatcmpl-", kind),
+            "choices": choices,
+        }
+        if not self._told_of_prompt:
+            self._told_of_prompt = True
+            if self._body.return_token_ids:
+                response["prompt_token_ids"] = list(self._generations[0].prompt_ids)
+            if self._body.prompt_logprobs is not None:
+                response["prompt_logprobs"] = logprobs.for_prompt(self._prompt_logprobs[0])
+        return response
+
+
+class CompletionWriter(Writer[requests.CompletionRequest, responses.CompletionChoice]):
+    def __init__(
+        self,
+        body: requests.CompletionRequest,
+        generations: Sequence[Generation],
+        vocabulary: Vocabulary,
+    ) -> None:
+        super().__init__(body, generations)
+        self._hidden_ids = () if body.skip_special_tokens is False else vocabulary.special_ids
+        self._offsets: dict[int, logprobs.OutputOffsets] = {}
+        self._echoes = [
+            ""
+            if not body.echo
+            else prompt
+            if isinstance(prompt, str)
+            else vocabulary.decode(prompt)
+            for prompt in prompts_of(body)
+        ]
+
+    def _choice(
+        self, prompt: int, choice: Choice, base: responses.CompletionChoice, first: bool
+    ) -> responses.CompletionChoice | None:
+        if not choice.text and not self._must_show(choice):
+            return None
+        body, echo = self._body, self._echoes[prompt] if first else ""
+        base["text"] = echo + choice.text
+        base["logprobs"] = None
+        if body.logprobs is not None:
+            if first:
+                self._offsets[base["index"]] = logprobs.OutputOffsets(len(echo), self._hidden_ids)
+            echoed = self._prompt_logprobs[prompt] if first and body.echo else []
+            offsets = logprobs.prompt_offsets(echoed, echo)
+            offsets += self._offsets[base["index"]].of(choice.logprobs)
+            base["logprobs"] = logprobs.for_completion([*echoed, *choice.logprobs], offsets)
+        if first:
+            base["seed"] = self._generations[prompt].info.seed
+            if body.return_token_ids:
+                base["prompt_token_ids"] = list(self._generations[prompt].prompt_ids)
+            if body.prompt_logprobs is not None:
+                base["prompt_logprobs"] = logprobs.for_prompt(self._prompt_logprobs[prompt])
+        return base
+
+    def _response(self, choices: list[responses.CompletionChoice]) -> responses.Completion:
+        return {**self._envelope("cmpl-", "text_completion"), "choices": choices}
+
+
+def _tool_call(call: ToolCall, streams: bool) -> responses.ToolCall:
+    written: responses.ToolCall = {"function": {"arguments": call.arguments}}
+    if streams:
+        written["index"] = call.index
+    if call.name:
+        written["id"], written["type"] = call.id, "function"
+        written["function"]["name"] = call.name
+    return written

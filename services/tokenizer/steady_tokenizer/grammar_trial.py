@@ -1,0 +1,87 @@
+"""Tries a caller's grammar in a child process, before any worker sees it.
+
+llguidance overflows its stack on a long chain of $refs, and takes minutes over some short regexes.
+Here either costs one child and gives one 400.
+"""
+
+import json
+import queue
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import IO, cast
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+MAX_CPU_SECONDS = 2.0
+TOO_COMPLEX = "it is too complex: it refers too deeply, or takes too long to compile"
+
+_STACK_BYTES = 2 << 20  # a quarter of what a worker's threads have
+_IDLE_CHILDREN = 2
+_KILLED_BY_GRAMMAR = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
+
+
+class GrammarTrials:
+    """Children start when needed, and end when their input closes, so none outlives us."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, str(vocab_size)]
+        self._idle: queue.Queue[subprocess.Popen[bytes]] = queue.Queue(_IDLE_CHILDREN)
+
+    def fault(self, grammar: str) -> str:
+        """Why the grammar cannot be used, or "". It blocks, and any thread may call it."""
+        child = self._take_child()
+        requests, replies = cast(IO[bytes], child.stdin), cast(IO[bytes], child.stdout)
+        with suppress(BrokenPipeError):
+            requests.write(json.dumps(grammar).encode() + b"\n")
+            requests.flush()
+        if not (reply := replies.readline()):
+            child.communicate()
+            if -child.returncode not in _KILLED_BY_GRAMMAR:
+                raise ChildProcessError(f"the grammar check exited with {child.returncode}")
+            return TOO_COMPLEX
+        try:
+            self._idle.put_nowait(child)
+        except queue.Full:
+            child.communicate()
+        return json.loads(reply)
+
+    def _take_child(self) -> "subprocess.Popen[bytes]":
+        with suppress(queue.Empty):
+            while (child := self._idle.get_nowait()).poll() is not None:
+                child.communicate()
+            return child
+        return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _byte_tokenizer(size: int) -> LLTokenizer:
+    """Enough to compile and start a grammar, without the second that a real vocabulary takes."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    size = max(size, len(letters) + 1)
+    return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=len(letters), slices=[])
+
+
+def _answer_trials() -> None:
+    tokenizer = _byte_tokenizer(int(sys.argv[1]))
+    limits = LLParserLimits(verbose_errors=False)
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        print(json.dumps(matcher.get_error()), flush=True)
+
+
+if __name__ == "__main__":
+    for ignored in (signal.SIGINT, signal.SIGTERM):  # the parent may still be draining
+        signal.signal(ignored, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_answer_trials).start()

@@ -1,0 +1,211 @@
+"""Tokenizer replicas, real schedulers and fake workers, over real gRPC but in one event loop."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import grpc
+import pytest
+
+from steady_common.errors import RequestError
+from steady_common.health import Probes
+from steady_common.identity import read_identity
+from steady_common.model_files import open_model
+from steady_scheduler.main import Service
+from steady_scheduler.settings import SchedulerSettings
+from steady_tokenizer.callers import Caller
+from steady_tokenizer.doors.grpc import make_server
+from steady_tokenizer.pipeline import Pipeline
+from steady_tokenizer.settings import TokenizerSettings
+from steadyserve import AsyncClient
+from steadyserve.internal.v1 import scheduler_pb2, scheduler_pb2_grpc
+from steadyserve.prompts import generate_request
+from steadyserve.v1.status_pb2 import WORKER_STATE_SERVING, SchedulerStatus
+from tests.support import fake_worker
+from tests.support.vocabularies import write_text_files
+
+ANYONE = Caller()
+PATIENCE = 90
+
+
+async def until(condition):
+    """Polls a plain or async function until it is true."""
+    async with asyncio.timeout(PATIENCE):
+        while not (await found if asyncio.iscoroutine(found := condition()) else found):
+            await asyncio.sleep(0.01)
+
+
+async def refusal(awaitable):
+    with pytest.raises(RequestError) as caught:
+        await awaitable
+    return caught.value
+
+
+async def read_tokens(pieces, at_least):
+    """The first pieces of a stream, up to one that brings the count to `at_least`."""
+    taken = [await anext(pieces)]
+    while taken[-1].usage.completion_tokens < at_least:
+        taken.append(await anext(pieces))
+    return taken
+
+
+def content(answer):
+    """All of an answer that may not depend on load, replica or time."""
+    usage = answer.usage.prompt_tokens, answer.usage.completion_tokens
+    return list(answer.choices), list(answer.prompt_logprobs), usage, answer.info.seed
+
+
+class Replica:
+    def __init__(self, files, settings):
+        self.pipeline = Pipeline(files, settings)
+        probes = Probes(lambda: True, lambda: True, self.pipeline.ready)
+        self.server, port = make_server(self.pipeline, probes)
+        self.address = f"127.0.0.1:{port}"
+
+    async def start(self, prompt="the cat", caller=ANYONE, **options):
+        return await self.pipeline.start(generate_request(prompt, options), caller)
+
+    async def generate(self, prompt="the cat", caller=ANYONE, **options):
+        return await (await self.start(prompt, caller, **options)).whole()
+
+
+class Scheduler:
+    def __init__(self, **settings):
+        self.service = Service(SchedulerSettings(**{"scheduler_port": 0} | settings))
+        self.address = f"127.0.0.1:{self.service.port}"
+        self.stop = asyncio.Event()
+        self.task = asyncio.create_task(self.service.serve(self.stop))
+
+    @property
+    def open_sequences(self):
+        return self.service.core.open_sequences
+
+    async def kill(self):
+        await _cancel(self.task)
+
+
+class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
+    """Says only what a test tells it to, and by default queues whatever it is sent."""
+
+    def __init__(self):
+        self.submissions, self.cancels = [], []
+        self.status = SchedulerStatus(id=f"scripted-{id(self)}")
+        self.status.workers.add(
+            id="w", numerics="fake-numerics", revision="fake-revision", max_context=4096
+        ).state = WORKER_STATE_SERVING
+        self.first_output = {"numerics": "fake-numerics", "revision": "fake-revision"}
+        self.silent = False
+        self._outbox = asyncio.Queue()
+        self.server = grpc.aio.server()
+        scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(self, self.server)
+        self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
+
+    def send(self, submission, choice=0, **progress):
+        handle = self.submissions[submission].choices[choice].handle
+        self._outbox.put_nowait([{"handle": handle, "progress": progress}])
+
+    async def Exchange(self, requests, context):
+        listening = asyncio.create_task(self._listen(requests))
+        try:
+            outputs = []
+            while True:
+                if not self.silent:
+                    yield scheduler_pb2.ExchangeResponse(status=self.status, outputs=outputs)
+                try:
+                    outputs = await asyncio.wait_for(self._outbox.get(), 0.05)
+                except TimeoutError:
+                    outputs = []
+        finally:
+            listening.cancel()
+
+    async def _listen(self, requests):
+        async for request in requests:
+            self.cancels += request.cancels
+            for submission in request.submissions:
+                self.submissions.append(submission)
+                self._outbox.put_nowait(
+                    [{"handle": c.handle, **self.first_output} for c in submission.choices]
+                )
+
+
+class Deployment:
+    def __init__(self, folder):
+        self.files = open_model(str(write_text_files(folder)))
+        self.identity = read_identity(self.files, "model")
+        self.schedulers, self.replicas, self._tasks, self._servers, self._clients = (
+            [],
+            [],
+            [],
+            [],
+            [],
+        )
+
+    scheduler = property(lambda self: self.schedulers[0])
+    replica = property(lambda self: self.replicas[0])
+
+    async def start(self, step_seconds=0.0, **settings):
+        """One of each. Returns the replica."""
+        await self.add_worker(await self.add_scheduler(), step_seconds)
+        return await self.add_replica(**settings)
+
+    async def add_scheduler(self, **settings):
+        self.schedulers.append(scheduler := Scheduler(**settings))
+        self._tasks.append(scheduler.task)
+        await until(scheduler.service.probes.startup)
+        return scheduler
+
+    async def add_scripted_scheduler(self):
+        self.schedulers.append(scheduler := ScriptedScheduler())
+        self._servers.append(scheduler.server)
+        await scheduler.server.start()
+        return scheduler
+
+    async def add_worker(self, scheduler, step_seconds=0.0, **hello):
+        """Returns a function that kills it."""
+        hello = fake_worker.make_hello(identity=self.identity, **hello)
+        engine, welcomed = fake_worker.FakeEngine(hello, thorough=False), asyncio.Event()
+        work = fake_worker.serve(engine, scheduler.address, step_seconds, welcomed=welcomed)
+        self._tasks.append(task := asyncio.create_task(work))
+        await until(welcomed.is_set)
+        return task.cancel
+
+    async def add_replica(self, ready=True, **settings):
+        addresses = tuple(scheduler.address for scheduler in self.schedulers)
+        defaults = {"served_model_name": ("model",), "grpc_port": 0, "scheduler": addresses}
+        replica = Replica(self.files, TokenizerSettings(**defaults | settings))
+        self.replicas.append(replica)
+        self._servers.append(replica.server)
+        await replica.server.start()
+        self._tasks.append(asyncio.create_task(replica.pipeline.run()))
+        if ready:
+            wanted = len(settings.get("scheduler", addresses))
+            await until(lambda: len(replica.pipeline.status().schedulers) == wanted)
+            await until(replica.pipeline.ready)
+        return replica
+
+    def client(self, *replicas, **options):
+        addresses = [replica.address for replica in replicas or self.replicas]
+        self._clients.append(AsyncClient(addresses, **options))
+        return self._clients[-1]
+
+    async def close(self):
+        for client in self._clients:
+            await client.close()
+        for task in reversed(self._tasks):
+            await _cancel(task)
+        for server in self._servers:
+            await server.stop(None)
+
+
+async def _cancel(task):
+    task.cancel()
+    with suppress(asyncio.CancelledError, grpc.RpcError):
+        await task
+
+
+@asynccontextmanager
+async def deploy(folder):
+    deployment = Deployment(folder)
+    try:
+        yield deployment
+    finally:
+        await deployment.close()
