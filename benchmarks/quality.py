@@ -10,7 +10,8 @@ import re
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -30,6 +31,14 @@ TOPICS = ("execmodel", "objects", "exceptions", "naming", "truth")
 WINDOWS, WINDOW = 4, 512
 SCORED_BY_LLAMA_CPP = slice(WINDOW // 2, WINDOW - 1)
 LLAMA_CPP_FLOOR = 16  # its file keeps log-probabilities down to this far below the best
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    size: int  # bytes of weights
+    kl: float  # at the positions that llama.cpp scores
+    kl_everywhere: float | None = None
 
 
 def prose_ids(model: str) -> Tensor:
@@ -80,9 +89,9 @@ def write_llama_cpp_base(path: Path, ids: Tensor, reference: list[Tensor]) -> No
                 file.write(struct.pack("<2f", step, floor) + codes.tobytes() + bytes(vocab % 2 * 2))
 
 
-def llama_cpp_divergence(binaries: Path, gguf: Path, base: Path, threads: int) -> float:
-    command = [str(binaries / "llama-perplexity"), "-m", str(gguf), "-t", str(threads)]
-    command += ["-c", str(WINDOW), "--kl-divergence", "--kl-divergence-base", str(base)]
+def llama_cpp_divergence(binaries: Path, gguf: Path, base: Path) -> float:
+    command = [str(binaries / "llama-perplexity"), "-m", str(gguf), "-c", str(WINDOW)]
+    command += ["--kl-divergence", "--kl-divergence-base", str(base)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if not (found := re.search(r"Mean\s+KLD:\s+(\S+)", done.stdout + done.stderr)):
         raise SystemExit(f"llama-perplexity gave no KL:\n{done.stderr[-2000:]}")
@@ -93,6 +102,29 @@ def gguf_tensor_bytes(path: Path) -> int:
     from gguf import GGUFReader
 
     return sum(int(tensor.n_bytes) for tensor in GGUFReader(path).tensors)
+
+
+def compare(
+    model: str,
+    quantizations: Sequence[str],
+    kernels: Kernels,
+    llama_cpp: Path | None = None,
+    ggufs: Sequence[Path] = (),
+) -> Iterator[Score]:
+    """A score for each of our quantizations, then for each GGUF file."""
+    ids = prose_ids(model)
+    reference = reference_logprobs(model, ids)
+    for quantization in quantizations:
+        ours = load(model, quantization, kernels)
+        size = sum(tensor.nbytes for tensor in ours.weight_tensors)
+        kl = divergences(ours, ids, reference)
+        yield Score(quantization, size, float(kl[:, SCORED_BY_LLAMA_CPP].mean()), float(kl.mean()))
+    if llama_cpp:
+        with tempfile.TemporaryDirectory() as folder:
+            write_llama_cpp_base(base := Path(folder) / "base.kld", ids, reference)
+            for gguf in ggufs:
+                theirs = llama_cpp_divergence(llama_cpp, gguf, base)
+                yield Score(gguf.name, gguf_tensor_bytes(gguf), theirs)
 
 
 def main() -> None:
@@ -107,21 +139,11 @@ def main() -> None:
     if args.gguf and not args.llama_cpp:
         parser.error("--gguf needs --llama-cpp")
 
-    ids = prose_ids(args.model)
-    reference = reference_logprobs(args.model, ids)
     print("| weights | MiB | KL, second halves | KL, all tokens |\n|---|---|---|---|")
-    for quantization in args.quantization:
-        model = load(args.model, quantization, load_kernels(args.device, args.threads))
-        size = sum(tensor.nbytes for tensor in model.weight_tensors) / 2**20
-        kl = divergences(model, ids, reference)
-        halves = kl[:, SCORED_BY_LLAMA_CPP].mean()
-        print(f"| {quantization} | {size:.1f} | {halves:.5f} | {kl.mean():.5f} |", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        write_llama_cpp_base(base := Path(folder) / "base.kld", ids, reference)
-        for gguf in args.gguf:
-            theirs = llama_cpp_divergence(args.llama_cpp, gguf, base, args.threads)
-            size = gguf_tensor_bytes(gguf) / 2**20
-            print(f"| llama.cpp {gguf.name} | {size:.1f} | {theirs:.5f} | |", flush=True)
+    kernels = load_kernels(args.device, args.threads)
+    for score in compare(args.model, args.quantization, kernels, args.llama_cpp, args.gguf):
+        everywhere = "" if score.kl_everywhere is None else f"{score.kl_everywhere:.5f}"
+        print(f"| {score.name} | {score.size / 2**20:.1f} | {score.kl:.5f} | {everywhere} |")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,15 @@
 """Drives a loaded model without the runner, and gets the same logits from transformers."""
 
 import itertools
+import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from steady_common.model_files import open_model
+from steady_kernels.backends import load_kernels
 from steady_kernels.buffers import Batch, Rows
+from steady_kernels.reference import ReferenceKernels
 from steady_worker.checkpoints.checkpoint import open_checkpoint
 from steady_worker.models.loading import load_model
 from steady_worker.parallel.ranks import ALONE
@@ -83,3 +87,38 @@ def error_by_position(logits, expected):
 
 def same_bits(a, b):
     return torch.equal(a.view(torch.int32), b.view(torch.int32))
+
+
+def assert_matches(folder, ids, expected, native_limit=0.03):
+    """On the reference everywhere, and natively at the median; prefilled, and a token at a time."""
+    for chunk in (None, 1):
+        exact = our_logits(folder, ReferenceKernels(), ids, chunk=chunk)
+        assert error_by_position(exact, expected).max() < 0.001
+        native = our_logits(folder, native_kernels(), ids, chunk=chunk)
+        assert error_by_position(native, expected).median() < native_limit
+
+
+def native_kernels(threads=1):
+    return load_kernels("cpu", threads)
+
+
+def edit_tensors(path, change):
+    """Rewrite a safetensors file after `change(tensors)`."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+
+
+def edit_json(path, change):
+    values = json.loads(path.read_text())
+    change(values)
+    path.write_text(json.dumps(values))
+
+
+def split_into_shards(folder, shard_of=lambda name: int(".layers.1." in name)):
+    tensors = load_file(folder / "model.safetensors")
+    weight_map = {name: f"part-{shard_of(name)}.safetensors" for name in tensors}
+    for file in set(weight_map.values()):
+        save_file({n: t for n, t in tensors.items() if weight_map[n] == file}, folder / file)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

@@ -16,6 +16,8 @@ from steady_worker.checkpoints.schemes.base import Format
 VERSION = 1  # part of the fingerprint: raise it when a code or a scale would change
 CHUNK_VALUES = 1 << 18  # the working set stays in cache
 FP8_LARGEST = 448
+INT4_PEAK_CODES = (8.4, 7.6)
+FIXED_POINT = 4096  # what a group's peak becomes, so that its sums stay below 2 ** 24
 SMALLEST_SCALE = 2.0**-100
 
 
@@ -50,18 +52,30 @@ def _round_fp8(groups: Tensor) -> tuple[Tensor, Tensor]:
     return values.to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
-def _peaks(groups: Tensor) -> Tensor:
-    low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
-    return torch.where(high > -low, high, low)
-
-
 def _round_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
     scales = _short(groups.abs().amax(1, keepdim=True) / 127)
     return _unsigned(groups.div_(scales).round_().clamp_(-127, 127), 128), scales
 
 
 def _round_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _short(_peaks(groups) / -8)
+    """Try two codes for the peak, and keep the least-squares scale of whichever fits better.
+
+    The scale takes the sign that sends the peak towards -8, which has no positive twin.
+    """
+    columns = groups.T.contiguous()  # a group a column, so that sums need no shuffles
+    low, high = columns.amin(0), columns.amax(0)
+    unit = _short(torch.where(high > -low, high, low) / -FIXED_POINT)
+    fixed = columns.div_(unit).round_()
+    codes, products = torch.empty_like(fixed), torch.empty_like(fixed)
+    best_fit, best_step = torch.zeros_like(unit), torch.ones_like(unit)
+    for peak_code in INT4_PEAK_CODES:
+        torch.mul(fixed, peak_code / FIXED_POINT, out=codes).round_().clamp_(-8, 7)
+        overlap = torch.mul(codes, fixed, out=products).sum(0)
+        step = overlap / codes.square_().sum(0)
+        fit = overlap * step
+        best_step = torch.where(fit > best_fit, step, best_step)
+        best_fit = torch.maximum(fit, best_fit)
+    scales = _short(unit * best_step)[:, None]
     return _unsigned(groups.div_(scales).round_().clamp_(-8, 7), 8), scales
 
 
