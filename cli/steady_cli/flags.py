@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from steady_common.settings import Flag
+from steady_common.settings import Flag, ServiceSettings
 
 TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -143,7 +143,8 @@ def add_options(parser: argparse.ArgumentParser, options: Iterable[Option], titl
     parser.usage = parser.usage or "%(prog)s [flags]"
     parser.epilog = "Every flag has an environment variable: --a-flag is STEADY_A_FLAG."
     group = parser.add_argument_group(title)
-    for option in options:
+    rarely_needed = {field.name for field in dataclasses.fields(ServiceSettings)}
+    for option in sorted(options, key=lambda option: option.name in rarely_needed):
         names = (option.flag, *option.spec.aliases)
         details: dict[str, Any] = {"dest": option.name, "default": None, "help": _help(option)}
         if option.kind is bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from grpc import StatusCode
 
 from steady_common.errors import StartupError
-from steady_common.rpc import read_credential, split_address
+from steady_common.rpc import read_authority, split_address
 from steady_common.settings import flag
 from steadyserve import Client, ServerError
 
@@ -27,8 +27,8 @@ class CallerSettings:
             raise StartupError("--api-key must be printable ASCII")
         return next(iter(self.api_key), None)
 
-    def read_authority(self) -> bytes | None:
-        return read_credential(self.tls_ca, "--tls-ca") if self.tls_ca else None
+    def trusted(self) -> bytes | None:
+        return read_authority(self.tls_ca, "--tls-ca") if self.tls_ca else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ def connect(settings: RemoteSettings, retry_seconds: float = 0) -> Iterator[Clie
     if "://" in settings.address:
         raise StartupError("--address takes the gRPC door as HOST:PORT, not a URL")
     split_address(settings.address)
-    settings.read_authority()
+    settings.trusted()
     tls = settings.tls_ca or settings.tls
     try:
         with Client(

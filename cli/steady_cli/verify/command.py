@@ -106,11 +106,8 @@ def _extra_body(settings: VerifySettings) -> dict[str, Any]:
 
 
 def _client(url: str, settings: VerifySettings) -> httpx.AsyncClient:
-    authority = settings.read_authority()
-    try:
-        trust = ssl.create_default_context(cadata=authority.decode()) if authority else True
-    except (ssl.SSLError, ValueError, TypeError) as error:
-        raise StartupError(f"--tls-ca {settings.tls_ca} holds no PEM certificate") from error
+    pem = settings.trusted()
+    trust = ssl.create_default_context(cadata=pem.decode("ascii", "ignore")) if pem else True
     return httpx.AsyncClient(
         base_url=url,
         headers={"Authorization": f"Bearer {settings.key}".encode()} if settings.key else {},

@@ -1,6 +1,5 @@
 """What is wrong with one request's answers."""
 
-import os
 from dataclasses import dataclass
 
 from steady_cli.verify.cases import Case
@@ -52,7 +51,8 @@ def loop_unit(text: str) -> str:
 
 
 def _text_difference(alone: str, loaded: str) -> str:
-    at = len(os.path.commonprefix([alone, loaded]))
+    differences = (i for i, (a, b) in enumerate(zip(alone, loaded, strict=False)) if a != b)
+    at = next(differences, min(len(alone), len(loaded)))
     shown = slice(at, at + EXCERPT)
     return f"from character {at}: {alone[shown]!r} alone, {loaded[shown]!r} under load"
 

@@ -10,6 +10,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from steady_common.rpc import SERVER_OPTIONS, bind
 
 _Reply = health_pb2.HealthCheckResponse
+_MAX_REQUEST_BYTES = 1024
+_MAX_OPEN_CALLS = 256
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,13 @@ class _Health(health_pb2_grpc.HealthServicer):
         return _Reply(status=status)
 
 
-def serve_probes(probes: Probes, port: int, host: str = "0.0.0.0") -> grpc.Server:
+def serve_probes(probes: Probes, port: int, host: str = "127.0.0.1") -> grpc.Server:
     """A keyless plaintext port on threads of its own: Kubernetes probes have no key and no TLS."""
-    server = grpc.server(ThreadPoolExecutor(2, "health"), options=SERVER_OPTIONS)
+    server = grpc.server(
+        ThreadPoolExecutor(8, "health"),
+        options=[*SERVER_OPTIONS, ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES)],
+        maximum_concurrent_rpcs=_MAX_OPEN_CALLS,
+    )
     health_pb2_grpc.add_HealthServicer_to_server(_Health(probes), server)
     bind(server, host, port)
     server.start()

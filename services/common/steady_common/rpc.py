@@ -3,7 +3,10 @@
 import asyncio
 import hmac
 import ipaddress
+import os
+import re
 import socket
+import ssl
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from steady_common.settings import ServiceSettings
 
 SECRET_HEADER = "steady-secret-bin"
 MAX_INNER_MESSAGE_BYTES = 256 << 20
+_ADDRESS = re.compile(r"(\[[\w:.%-]+\]|(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?):(\d{1,5})", re.ASCII)
 
 KEEPALIVE_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.keepalive_time_ms", 10_000),
@@ -37,10 +41,9 @@ def join_address(host: str, port: int) -> str:
 
 
 def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise StartupError(f"{address!r} is not an address of the form HOST:PORT")
-    return host.strip("[]"), int(port)
+    if not (parts := _ADDRESS.fullmatch(address)) or not 0 < int(parts[2]) <= 65535:
+        raise StartupError(f"{address!r} is not an address of the form HOST:PORT or [IPv6]:PORT")
+    return parts[1].strip("[]"), int(parts[2])
 
 
 def is_loopback(host: str) -> bool:
@@ -57,7 +60,7 @@ def resolve(addresses: Iterable[str]) -> dict[str, str]:
         host, port = split_address(address)
         try:
             entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except socket.gaierror:
+        except (socket.gaierror, UnicodeError):
             continue  # a service with no replica yet has no record
         # A dual-stack host would otherwise count as two peers.
         for entry in [e for e in entries if e[0] == socket.AF_INET] or entries:
@@ -79,6 +82,31 @@ def read_credential(path: str, flag_name: str) -> bytes:
     return content
 
 
+def read_authority(path: str, flag_name: str) -> bytes:
+    content = read_credential(path, flag_name)
+    try:
+        ssl.create_default_context(cadata=content.decode("ascii", "ignore"))
+    except (ssl.SSLError, ValueError) as error:
+        raise StartupError(f"{flag_name} {path} holds no PEM certificate") from error
+    return content
+
+
+def read_key_pair(certificate: str, key: str, flags: str) -> tuple[bytes, bytes]:
+    """The key and the certificate, checked here because gRPC would not say what is wrong.
+
+    `flags` is what the two flags start with, such as "--tls".
+    """
+    pair = read_credential(key, f"{flags}-key"), read_credential(certificate, f"{flags}-cert")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as error:
+        raise StartupError(
+            f"{flags}-cert and {flags}-key must be a PEM certificate and its own unencrypted key "
+            f"({error.reason or 'they cannot be read as such'})"
+        ) from error
+    return pair
+
+
 def bind(
     server: grpc.Server | grpc.aio.Server,
     host: str,
@@ -92,26 +120,30 @@ def bind(
             return server.add_insecure_port(address)
         return server.add_secure_port(address, credentials)
     except RuntimeError as error:
-        raise StartupError(f"cannot listen on {address}: is the port in use?") from error
+        raise StartupError(
+            f"cannot listen on {address}: the port is in use or closed to this user, "
+            "or the address is not this machine's"
+        ) from error
 
 
 class InnerLinks:
     """Makes the servers and channels between services, with the shared secret or mutual TLS."""
 
     def __init__(self, settings: ServiceSettings) -> None:
-        self._secret = (settings.inner_secret or "").encode()
+        self._secret = os.fsencode(settings.inner_secret or "").strip()
         if settings.inner_secret_file:
             self._secret = read_credential(
                 settings.inner_secret_file, "--inner-secret-file"
             ).strip()
-        files = {
-            "--inner-tls-ca": settings.inner_tls_ca,
-            "--inner-tls-key": settings.inner_tls_key,
-            "--inner-tls-cert": settings.inner_tls_cert,
-        }
-        self._tls = [read_credential(path, name) for name, path in files.items() if path]
-        if 0 < len(self._tls) < len(files):
-            raise StartupError(f"mutual TLS needs all of {', '.join(files)}")
+        self._tls: list[bytes] = []
+        ca, cert, key = settings.inner_tls_ca, settings.inner_tls_cert, settings.inner_tls_key
+        if ca and cert and key:
+            authority = read_authority(ca, "--inner-tls-ca")
+            self._tls = [authority, *read_key_pair(cert, key, "--inner-tls")]
+        elif ca or cert or key:
+            raise StartupError(
+                "mutual TLS needs all of --inner-tls-ca, --inner-tls-cert and --inner-tls-key"
+            )
 
     @property
     def metadata(self) -> tuple[tuple[str, bytes], ...]:

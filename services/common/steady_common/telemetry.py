@@ -1,11 +1,13 @@
 """Traces, set up from the standard OTEL_ variables. With none set they cost nothing."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 Attributes = Mapping[str, str | int | float | bool]
 
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _tracer: Any = None
 
 
@@ -14,14 +16,15 @@ def exports(signal: str) -> bool:
     if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return False
     if chosen := os.environ.get(f"OTEL_{signal.upper()}_EXPORTER"):
-        return "otlp" in chosen.split(",")
+        return "otlp" in chosen.lower().replace(" ", "").split(",")
     endpoints = ("OTEL_EXPORTER_OTLP_ENDPOINT", f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT")
     return any(os.environ.get(name) for name in endpoints)
 
 
 def uses_http(signal: str) -> bool:
     protocol = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_PROTOCOL")
-    return (protocol or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")) != "grpc"
+    protocol = protocol or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL", "")
+    return protocol.strip().lower().startswith("http")
 
 
 def resource(service: str) -> Any:
@@ -54,14 +57,15 @@ class Span:
 
     def __init__(self, name: str, traceparent: str, attributes: Attributes | None = None) -> None:
         self._span: Any = None
-        self.traceparent = traceparent
+        # It is a caller's header, and goes into our messages.
+        self.traceparent = traceparent[:55] if _TRACEPARENT.match(traceparent) else ""
         if _tracer is None:
             return
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
         propagator = TraceContextTextMapPropagator()
-        parent = propagator.extract({"traceparent": traceparent})
+        parent = propagator.extract({"traceparent": self.traceparent})
         self._span = _tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
         carrier: dict[str, str] = {}
         propagator.inject(carrier, trace.set_span_in_context(self._span))

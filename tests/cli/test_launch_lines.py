@@ -1,0 +1,139 @@
+"""Other servers' launch lines work as they are, and reach the right child."""
+
+import re
+import socket
+
+import pytest
+
+from steady_cli import flags
+from steady_cli.serve import command, plan
+from steady_cli.services import SCHEDULER, TOKENIZER, WORKER
+from steady_common.errors import StartupError
+from steady_tokenizer.settings import TokenizerSettings
+
+SPELLINGS = {
+    "--model m": ("model", "m"),
+    "--model-path m": ("model", "m"),
+    "--served-model-name a b": ("served_model_name", ("a", "b")),
+    "--host 0.0.0.0": ("host", "0.0.0.0"),
+    "--port 30000": ("port", 30000),
+    "--api-key k": ("api_key", ("k",)),
+    **{
+        f"--quantization {name}": ("quantization", name)
+        for name in ("fp8", "awq", "awq_marlin", "gptq", "gptq_marlin")
+    },
+    "--tensor-parallel-size 8": ("tensor_parallel_size", 8),
+    "--tp 2": ("tensor_parallel_size", 2),
+    "-tp 2": ("tensor_parallel_size", 2),
+    "--pipeline-parallel-size 2": ("pipeline_parallel_size", 2),
+    "--data-parallel-size 3": ("workers", 3),
+    "--nnodes 2": ("nnodes", 2),
+    "--node-rank 1": ("node_rank", 1),
+    "--master-addr head": ("master_addr", "head"),
+    "--max-model-len 65536": ("max_model_len", 65536),
+    "--context-length 4096": ("max_model_len", 4096),
+    "--max-num-seqs 137": ("max_num_seqs", 137),
+    "--max-num-reqs 137": ("max_num_seqs", 137),
+    "--max-num-batched-tokens 8192": ("max_num_batched_tokens", 8192),
+    "--chunked-prefill-size -1": ("max_num_batched_tokens", -1),
+    "--gpu-memory-utilization 0.95": ("gpu_memory_utilization", 0.95),
+    "--mem-fraction-static 0.8": ("gpu_memory_utilization", 0.8),
+    "--tool-call-parser hermes": ("tool_call_parser", "hermes"),
+    "--reasoning-parser deepseek_r1": ("reasoning_parser", "deepseek_r1"),
+    "--disable-cuda-graph": ("enforce_eager", True),
+    "--enforce-eager": ("enforce_eager", True),
+}
+NO_ACTION = [
+    "--enable-chunked-prefill",
+    "--enable-prefix-caching",
+    "--enable-reasoning",
+    "--enable-auto-tool-choice",
+    "--disable-flashinfer",
+    "--disable-flashinfer-sampling",
+    "--dtype float16",
+    "--swap-space 16",
+    "--trust-remote-code",
+]
+
+
+def read(*arguments):
+    parser = flags.Parser()
+    command.add_arguments(parser)
+    return command.read_arguments(parser.parse_args(arguments))
+
+
+def variants(spelling):
+    name, *values = spelling.split()
+    for each in (name, name[:2] + name[2:].replace("-", "_")):
+        yield [each, *values]
+        if len(values) == 1:
+            yield [f"{each}={values[0]}"]
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spelling(spelling):
+    name, value = SPELLINGS[spelling]
+    model = [] if name == "model" else ["m"]
+    for arguments in variants(spelling):
+        assert read(*model, *arguments) == ({"model": "m", name: value}, [])
+
+
+@pytest.mark.parametrize("spelling", NO_ACTION)
+def test_a_flag_that_needs_no_action_gets_a_notice(spelling):
+    for arguments in variants(spelling):
+        values, (notice,) = read(*arguments, "m")
+        assert values == {"model": "m"}
+        assert notice.startswith(f"{spelling.split()[0]} needs no action: ")
+
+
+def test_no_flag_of_the_incidents_is_missing_above(shared):
+    listed = set(re.findall(r"`(--[\w-]+)", (shared / "reference/incidents.md").read_text()))
+    assert len(listed) > 25
+    assert listed <= {spelling.split()[0] for spelling in [*SPELLINGS, *NO_ACTION]}
+
+
+def launch(**given):
+    with plan.Ports() as ports:
+        return plan.make({"model": "m", "port": 0, "grpc_port": 0} | given, ports)
+
+
+def settings_of(child):
+    service = next(s for s in (TOKENIZER, SCHEDULER, WORKER) if s.name in child.command)
+    parser = flags.Parser()
+    service.add_arguments(parser)
+    return parser.parse_args(child.command[child.command.index(service.name) + 1 :])
+
+
+def test_workers_share_the_host_and_meet_apart():
+    _, workers, (scheduler,) = launch(workers=3, tensor_parallel_size=2).stages
+    parsed = [settings_of(worker) for worker in workers]
+    assert [(p.workers_on_host, p.worker_index) for p in parsed] == [(3, 0), (3, 1), (3, 2)]
+    assert len({p.master_port for p in parsed}) == 3
+    assert parsed[0].scheduler == [f"127.0.0.1:{settings_of(scheduler).scheduler_port}"]
+
+
+def test_a_second_host_runs_only_its_ranks():
+    (child,) = launch(nnodes=2, node_rank=1).children
+    assert (child.label, settings_of(child).master_port) == ("worker", 29500)
+
+
+def test_secrets_are_fresh_off_command_lines_and_only_where_needed(monkeypatch):
+    monkeypatch.setenv("STEADY_API_KEY", "hunter2")
+    monkeypatch.setenv("STEADY_INNER_SECRET_FILE", "/left/over")
+    children = launch(api_key=("hunter2",)).children
+    (secret,) = {child.environment["STEADY_INNER_SECRET"] for child in children}
+    assert secret != launch().children[0].environment["STEADY_INNER_SECRET"]
+    for child in children:
+        assert not any(secret in word or "hunter2" in word for word in child.command)
+        assert ("STEADY_API_KEY" in child.environment) == (child.label == "tokenizer")
+        assert "STEADY_INNER_SECRET_FILE" not in child.environment
+
+
+def test_a_taken_port_is_refused_unless_nobody_asked_for_it(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as other, plan.Ports() as ports:
+        taken = other.getsockname()[1]
+        for name in ("port", "grpc_port"):
+            with pytest.raises(StartupError, match=f"give another --{name.replace('_', '-')}"):
+                launch(**{name: taken})
+        monkeypatch.setattr(TokenizerSettings, "grpc_port", taken)
+        assert plan.make({"model": "m", "port": 0}, ports).doors.grpc_port != taken
