@@ -59,8 +59,8 @@ def as_arguments(flags):
 class Process:
     """A command that keeps its ports across restarts. Signals go to its whole group."""
 
-    def __init__(self, command, log_path, env=None):
-        self.command, self.log_path = command, log_path
+    def __init__(self, command, log_path, env=None, cwd=ROOT):
+        self.command, self.log_path, self.cwd = command, log_path, cwd
         self.env = {**os.environ, **(env or {})}
         self.start()
 
@@ -68,7 +68,7 @@ class Process:
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 self.command,
-                cwd=ROOT,
+                cwd=self.cwd,
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -1,0 +1,85 @@
+"""Processes die and freeze under open streams, and every answer equals its undisturbed twin."""
+
+import pytest
+
+from tests.support.cluster import Cluster, wait_until
+from tests.system import faults
+from tests.system.traffic import Door, assert_same, mixed_requests
+from tests.system.waves import Wave
+
+WAVE = 32
+
+
+def kill_worker(cluster, turn):
+    cluster.workers[turn % 2].restart()
+
+
+def freeze_worker(cluster, turn):
+    worker, door = cluster.workers[turn % 2], Door(cluster.tokenizer)
+    worker.freeze()
+    wait_until(lambda: worker.pid not in [w.pid for w in door.workers()], "the stall to be seen")
+    worker.thaw()
+
+
+def kill_scheduler(cluster, turn):
+    cluster.scheduler.restart()
+
+
+def freeze_scheduler(cluster, turn):
+    cluster.scheduler.freeze()
+    wait_until(lambda: not any(t.probe() for t in cluster.tokenizers), "the silence to be seen")
+    cluster.scheduler.thaw()
+
+
+def kill_tokenizer(cluster, turn):
+    cluster.tokenizers[turn % 2].restart()
+
+
+def freeze_tokenizer(cluster, turn):
+    """It stays frozen, so its clients must finish on the other."""
+    cluster.tokenizers[turn % 2].freeze()
+
+
+def restart_redis(cluster, turn):
+    cluster.others[0].restart().wait_ready()
+
+
+FAULTS = [
+    kill_worker,
+    kill_scheduler,
+    kill_tokenizer,
+    freeze_worker,
+    restart_redis,
+    freeze_scheduler,
+    freeze_tokenizer,
+]
+
+
+@pytest.mark.parametrize(
+    "waves", [len(FAULTS), pytest.param(5 * len(FAULTS), marks=pytest.mark.slow)]
+)
+def test_no_stream_is_lost_or_changed(tiny, tmp_path, waves):
+    switches = faults.Switches(tmp_path)
+    requests = mixed_requests(waves * WAVE, tokens=(60, 120), constrained=True)
+    with Cluster(tiny) as cluster:
+        redis = cluster.add_redis()
+        cluster.add_scheduler(stall_seconds=2)
+        for _ in range(2):
+            cluster.add_worker(**switches.worker)
+            cluster.add_tokenizer(redis_url=redis.url, scheduler_timeout=3)
+        cluster.wait_ready()
+        twins = Door(cluster.tokenizer).alone(requests)
+        switches.arm(faults.SLOW)
+
+        for index in range(waves):
+            turn, fault = index // len(FAULTS), FAULTS[index % len(FAULTS)]
+            own = slice(index * WAVE, (index + 1) * WAVE)
+            wave = Wave(cluster.tokenizers, requests[own])
+            assert wave.open, f"{fault.__name__} would disturb nothing"
+            fault(cluster, turn)
+            assert_same(wave.answers(), twins[own])
+            cluster.tokenizers[turn % 2].thaw()
+            cluster.wait_ready()
+            wait_until(lambda: len(Door(cluster.tokenizer).workers()) == 2, "both workers")
+
+        Door(cluster.tokenizer).wait_until_idle()
