@@ -123,7 +123,7 @@ def test_a_flipped_weight_bit_is_caught_by_the_checksum(tiny, twins, tmp_path):
         code, open_requests = keep_busy_until_exit(cluster.worker, door)
 
         assert code == ExitCode.QUARANTINED
-        assert "checksum" in cluster.worker.log
+        assert "a weight has changed in memory" in cluster.worker.log
         cluster.worker.start()
         assert not any(isinstance(answer, Exception) for answer in open_requests.result())
         assert_same(door.together(BYSTANDERS), twins)
