@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from steady_cli import flags
-from steady_cli.remote import CALL_SECONDS, RemoteSettings, connect, printable
+from steady_cli.remote import CALL_SECONDS, RemoteSettings, connect, explain, printable
 from steady_common.errors import StartupError
 from steady_common.settings import flag
 from steadyserve import Client, ServerError, join
@@ -93,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "message", metavar="MESSAGE", nargs="*", help="say this and exit; a pipe works too"
     )
-    flags.add_options(parser, OPTIONS, "flags")
+    flags.add_options(parser, OPTIONS, "flags", lists=False)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -110,11 +110,11 @@ def run(args: argparse.Namespace) -> int:
             conversation.say(text)
         else:
             _note(f"{model.names[0]}. /clear starts again, Ctrl-C stops an answer, Ctrl-D leaves")
-            _converse(conversation)
+            _converse(conversation, settings)
     return 0
 
 
-def _converse(conversation: Conversation) -> None:
+def _converse(conversation: Conversation, settings: ChatSettings) -> None:
     with suppress(ImportError):
         importlib.import_module("readline")  # gives input() line editing and history
     with suppress(EOFError):
@@ -122,18 +122,18 @@ def _converse(conversation: Conversation) -> None:
             if text == "/clear":
                 conversation.turns = []
             elif text:
-                _take_turn(conversation, text)
+                _take_turn(conversation, text, settings)
     print()
 
 
-def _take_turn(conversation: Conversation, text: str) -> None:
+def _take_turn(conversation: Conversation, text: str, settings: ChatSettings) -> None:
     began = time.monotonic()
     try:
         answer = conversation.say(text)
     except KeyboardInterrupt:
         print()
     except ServerError as error:
-        _note(error.message)
+        _note(explain(error, settings))
     else:
         tokens, seconds = answer.usage.completion_tokens, time.monotonic() - began
         ending = ENDINGS.get(answer.choices[0].finish_reason, "")

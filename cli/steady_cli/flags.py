@@ -11,6 +11,7 @@ import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 from steady_common.settings import Flag, ServiceSettings
@@ -29,7 +30,8 @@ class Parser(argparse.ArgumentParser):
     """Takes `_` for `-` in flags, guesses no abbreviation, and keeps its errors to one line."""
 
     def __init__(self, **details: Any) -> None:
-        super().__init__(allow_abbrev=False, **details)
+        layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
+        super().__init__(**{"allow_abbrev": False, "formatter_class": layout} | details)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, unknown = self.parse_known_args([_with_dashes(a) for a in args], namespace)
@@ -69,6 +71,14 @@ class Option:
     @property
     def variable(self) -> str:
         return f"STEADY_{self.name.upper()}"
+
+    @property
+    def shown_default(self) -> str:
+        if self.kind is bool or self.default is None:
+            return ""
+        if self.kind is tuple:
+            return " ".join(self.default)
+        return f"{self.default:g}" if self.kind is float else str(self.default)
 
     def convert(self, text: str) -> Any:
         """One value, checked."""
@@ -139,7 +149,10 @@ def options_of(*settings_classes: Any) -> list[Option]:
     return list(options.values())
 
 
-def add_options(parser: argparse.ArgumentParser, options: Iterable[Option], title: str) -> None:
+def add_options(
+    parser: argparse.ArgumentParser, options: Iterable[Option], title: str, lists: bool = True
+) -> None:
+    """With `lists`, one flag takes several values, and so would swallow a word that follows."""
     parser.usage = parser.usage or "%(prog)s [flags]"
     parser.epilog = "Every flag has an environment variable: --a-flag is STEADY_A_FLAG."
     group = parser.add_argument_group(title)
@@ -153,7 +166,7 @@ def add_options(parser: argparse.ArgumentParser, options: Iterable[Option], titl
             group.add_argument(f"--no-{option.flag[2:]}", action="store_false", **details)
             continue
         if option.kind is tuple:
-            details |= {"nargs": "+", "action": "extend"}
+            details |= {"nargs": "+", "action": "extend"} if lists else {"action": "append"}
         group.add_argument(*names, type=option.convert, metavar=_placeholder(option), **details)
         if option.name == "model":
             parser.usage = "%(prog)s MODEL [flags]"
@@ -167,10 +180,8 @@ def _placeholder(option: Option) -> str:
 
 
 def _help(option: Option) -> str:
-    text, default = option.spec.help, option.default
-    if default not in (None, "", ()) and option.kind is not bool:
-        text += f" (default: {' '.join(default) if option.kind is tuple else default})"
-    return text.replace("%", "%%")
+    default = f" (default: {option.shown_default})" if option.shown_default else ""
+    return (option.spec.help + default).replace("%", "%%")
 
 
 def given_values(args: argparse.Namespace, options: Sequence[Option]) -> dict[str, Any]:

@@ -14,6 +14,14 @@ from steadyserve import Client, ServerError
 
 CALL_SECONDS = 10
 TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# gRPC gives the cause of a failed connection only in words.
+REMEDIES = {
+    "connection refused": "nothing listens on {}: run `steady serve MODEL`, or give --address",
+    "http1.x server": "{} is an HTTP door: give --address the gRPC one that `steady serve` prints",
+    "certificate": "the certificate of {} is not trusted, or is for another name: give --tls-ca",
+    "wrong_version_number|handshake failed": "{} does not speak TLS: leave out --tls and --tls-ca",
+    "socket closed|connection reset": "{} closed the connection: if it has TLS, give --tls",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,17 +59,19 @@ def connect(settings: RemoteSettings, retry_seconds: float = 0) -> Iterator[Clie
         ) as client:
             yield client
     except ServerError as error:
-        raise StartupError(_explain(error, settings)) from error
+        raise StartupError(explain(error, settings)) from error
 
 
-def _explain(error: ServerError, settings: RemoteSettings) -> str:
+def explain(error: ServerError, settings: RemoteSettings) -> str:
     if error.code == StatusCode.UNAUTHENTICATED:
         return "the server wants a valid key: give --api-key, or set STEADY_API_KEY"
-    if error.code in (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED):
-        return (
-            f"no answer from {settings.address}. Start a server with `steady serve MODEL`, "
-            f"or check --address and --tls ({printable(error.message)})"
-        )
+    if error.code == StatusCode.DEADLINE_EXCEEDED:
+        return f"{settings.address} did not answer in time ({printable(error.message)})"
+    if error.code == StatusCode.UNAVAILABLE:
+        for sign, remedy in REMEDIES.items():
+            if re.search(sign, error.message, re.IGNORECASE):
+                return remedy.format(settings.address)
+        return f"{settings.address} is unavailable: {printable(error.message)}"
     return printable(error.message)
 
 

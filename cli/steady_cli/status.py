@@ -1,6 +1,7 @@
 """`steady status`: workers, load and health. It exits 1 if the server is not ready."""
 
 import argparse
+from dataclasses import dataclass
 
 from google.protobuf.json_format import MessageToJson
 from rich.console import Console
@@ -8,23 +9,37 @@ from rich.table import Table
 
 from steady_cli import flags
 from steady_cli.remote import CALL_SECONDS, RemoteSettings, connect, printable
+from steady_common.settings import flag
 from steady_scheduler.core.counters import GUARDS
 from steadyserve.v1.status_pb2 import SchedulerStatus, WorkerState
 
-OPTIONS = flags.options_of(RemoteSettings)
-TOTALS = ("generated_tokens", "prefix_cache_hits", "preemptions", "failovers", "canaries")
+TOTALS = {
+    "generated_tokens": "tokens generated",
+    "prefix_cache_hits": "tokens from the prefix cache",
+    "preemptions": "preemptions",
+    "failovers": "failovers",
+    "canaries": "canaries",
+}
 PIPE_WIDTH = 1000  # so that a program gets each worker on one line
 
 
+@dataclass(frozen=True, kw_only=True)
+class StatusSettings(RemoteSettings):
+    json: bool = flag(False, "print all of the status, as JSON")
+
+
+OPTIONS = flags.options_of(StatusSettings)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_options(parser, OPTIONS, "flags")
-    parser.add_argument("--json", action="store_true", help="print all of the status, as JSON")
+    flags.add_options(parser, OPTIONS, "flags", lists=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    with connect(RemoteSettings(**flags.given_values(args, OPTIONS))) as client:
+    settings = StatusSettings(**flags.given_values(args, OPTIONS))
+    with connect(settings) as client:
         status = client.status(timeout=CALL_SECONDS)
-    if args.json:
+    if settings.json:
         print(
             MessageToJson(
                 status, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
@@ -48,9 +63,9 @@ def _show(console: Console, scheduler: SchedulerStatus) -> None:
     draining = ", draining" if scheduler.draining else ""
     console.print(printable(f"\nScheduler {scheduler.address}: {load}{draining}"), style="bold")
     console.print(_workers(scheduler) if scheduler.workers else "No worker has joined it.")
-    counts = {name: f"{n:,} {name.replace('_', ' ')}" for name, n in scheduler.counters.items()}
-    console.print("Totals:", ", ".join(counts[name] for name in TOTALS if name in counts))
-    fired = [counts[name] for name in GUARDS if scheduler.counters.get(name)]
+    counts = scheduler.counters
+    console.print("Totals:", ", ".join(f"{words} {counts[n]:,}" for n, words in TOTALS.items()))
+    fired = [f"{name.replace('_', ' ')} {counts[name]:,}" for name in GUARDS if counts[name]]
     console.print("Guards that fired:", ", ".join(fired) or "none")
 
 

@@ -1,10 +1,14 @@
+import importlib
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from steady_cli import flags
 from steady_cli.main import COMMANDS, main
+from steady_cli.serve.command import SWITCHES_WITH_NO_ACTION, VALUES_WITH_NO_ACTION
 from steady_cli.services import SCHEDULER, TOKENIZER, WORKER
 
 SERVICES = pytest.mark.parametrize("service", [TOKENIZER, SCHEDULER, WORKER], ids=lambda s: s.name)
@@ -50,6 +54,16 @@ def test_every_flag_has_a_variable(service, monkeypatch):
         text = "a, b" if isinstance(value, tuple) else str(value)
         monkeypatch.setenv(f"STEADY_{name.upper()}", text)
     assert parse(service) == values
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "status", "verify", "probe"])
+def test_no_command_has_a_flag_without_a_variable(command):
+    module = importlib.import_module(f"steady_cli.{COMMANDS[command][0]}")
+    parser = flags.Parser()
+    with mock.patch.object(flags, "add_options"):  # which gives each of its flags one
+        module.add_arguments(parser)
+    left = set(re.findall(r"^  (--[\w-]+)", parser.format_help(), re.MULTILINE))
+    assert left <= {*SWITCHES_WITH_NO_ACTION, *VALUES_WITH_NO_ACTION}
 
 
 def test_a_flag_beats_its_variable(monkeypatch):

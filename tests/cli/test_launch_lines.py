@@ -2,6 +2,7 @@
 
 import re
 import socket
+import sys
 
 import pytest
 
@@ -10,6 +11,7 @@ from steady_cli.serve import command, plan
 from steady_cli.services import SCHEDULER, TOKENIZER, WORKER
 from steady_common.errors import StartupError
 from steady_tokenizer.settings import TokenizerSettings
+from tests.support.cluster import free_port
 
 SPELLINGS = {
     "--model m": ("model", "m"),
@@ -136,4 +138,16 @@ def test_a_taken_port_is_refused_unless_nobody_asked_for_it(monkeypatch):
             with pytest.raises(StartupError, match=f"give another --{name.replace('_', '-')}"):
                 launch(**{name: taken})
         monkeypatch.setattr(TokenizerSettings, "grpc_port", taken)
+        monkeypatch.setattr(TokenizerSettings, "port", taken)
         assert plan.make({"model": "m", "port": 0}, ports).doors.grpc_port != taken
+        assert plan.make({"model": "m", "grpc_port": 0}, ports).doors.port != taken
+        with pytest.raises(StartupError, match="give another --port"):
+            plan.make({"model": "m"}, ports)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a port for a child")
+def test_two_that_start_together_do_not_pick_one_port(monkeypatch):
+    monkeypatch.setattr(TokenizerSettings, "grpc_port", free_port())
+    with plan.Ports() as ports, plan.Ports() as others:
+        first, second = (plan.make({"model": "m", "port": 0}, p).doors for p in (ports, others))
+    assert first.grpc_port == TokenizerSettings.grpc_port != second.grpc_port

@@ -5,16 +5,18 @@ import os
 import pty
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 from steady_cli.main import main
 from steadyserve import Client, join
-from tests.support.cluster import Process, free_port, wait_until
+from tests.support.cluster import Process, wait_until
 from tests.support.tiny_model import write_tiny_model
 
 STEADY = [sys.executable, "-m", "steady_cli"]
@@ -23,8 +25,8 @@ KEY = "a key, with a comma"
 
 class Served(Process):
     def __init__(self, model, log_path, *flags):
-        ports = ["--port", "0", "--grpc-port", "0"]
-        super().__init__([*STEADY, "serve", str(model), *ports, *flags], log_path)
+        usual = ["--port", "0", "--grpc-port", "0", "--threads", "1"]
+        super().__init__([*STEADY, "serve", str(model), *usual, *flags], log_path)
 
     def wait_ready(self):
         self.wait_for(lambda: "Ctrl-C stops it" in self.log, "the welcome")
@@ -64,7 +66,7 @@ def served(model, tmp_path_factory):
 def steady(served, capsys):
     def call(command, *arguments):
         where = [served.url] if command == "verify" else ["--address", served.address]
-        code = main([command, *where, *arguments, "--api-key", KEY])
+        code = main([command, "--api-key", KEY, *arguments, *where])
         return code, capsys.readouterr().out
 
     return call
@@ -94,8 +96,16 @@ def test_status(steady):
 def test_a_missing_key_or_server_gets_a_remedy(served, capsys):
     assert main(["status", "--address", served.address]) == 2
     assert "--api-key" in capsys.readouterr().err
-    assert main(["chat", "Hi", "--address", f"127.0.0.1:{free_port()}"]) == 2
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert main(["chat", "Hi", "--address", f"127.0.0.1:{deaf.getsockname()[1]}"]) == 2
     assert "steady serve MODEL" in capsys.readouterr().err
+    assert main(["status", "--address", urlsplit(served.url).netloc]) == 2
+    assert "is an HTTP door" in capsys.readouterr().err
+    assert main(["status", "--address", served.address, "--tls"]) == 2
+    assert "does not speak TLS" in capsys.readouterr().err
+    assert main(["verify", served.url]) == 2
+    assert "give --api-key" in capsys.readouterr().err
 
 
 def test_chat_prints_the_answer_alone(steady, served):

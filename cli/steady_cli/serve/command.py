@@ -12,6 +12,7 @@ from steady_cli.probe import dial_address
 from steady_cli.serve import plan
 from steady_cli.serve.supervisor import Supervisor
 from steady_cli.services import SCHEDULER, TOKENIZER, WORKER
+from steady_common.rpc import is_loopback
 from steady_tokenizer.settings import TokenizerSettings
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
         log.warning("%s", notice)
     with plan.Ports() as ports:
         launch = plan.make(values, ports)
+        if (doors := launch.doors) and not (doors.api_key or is_loopback(doors.host)):
+            log.warning("with no --api-key, anyone who can reach this host can use the model")
         log.info("starting %s", ", ".join(child.label for child in launch.children))
         supervisor = Supervisor(launch.stages, launch.drain_seconds)
         return asyncio.run(supervisor.run(lambda: print(welcome(launch.doors), flush=True)))

@@ -75,6 +75,10 @@ class Ports(ExitStack):
 
     def reserve_public(self, host: str, port: int, flag_name: str) -> int:
         try:
+            if port and sys.platform == "linux":
+                # Until its child listens, only this name tells another `steady serve` of our port.
+                claim = self.enter_context(socket.socket(socket.AF_UNIX))
+                claim.bind(f"\0steadyserve {port} {host[:64]}")
             return self.reserve(host, port)
         except (OSError, UnicodeError, TypeError) as error:
             reason = getattr(error, "strerror", None) or error
@@ -123,18 +127,25 @@ def _public_ports(given: dict[str, Any], ports: Ports) -> dict[str, Any]:
     def chosen(name: str) -> Any:
         return given.get(name, getattr(TokenizerSettings, name))
 
-    host, health_host = chosen("host"), chosen("health_host")
-    port = ports.reserve_public(host, chosen("port"), "--port")
-    try:
-        grpc_port = ports.reserve_public(host, chosen("grpc_port"), "--grpc-port")
-    except StartupError:
-        if "grpc_port" in given:
-            raise
-        grpc_port = ports.reserve_public(host, 0, "--grpc-port")
-        log.warning("port %d is in use, so gRPC takes %d", chosen("grpc_port"), grpc_port)
-    health_port = ports.reserve_public(health_host, chosen("health_port") or 0, "--health-port")
-    if len({port, grpc_port, health_port}) < 3:
+    def door(name: str, title: str, may_move: bool) -> int:
+        flag_name = "--" + name.replace("_", "-")
+        try:
+            return ports.reserve_public(host, chosen(name), flag_name)
+        except StartupError:
+            if name in given or not may_move:
+                raise
+        port = ports.reserve_public(host, 0, flag_name)
+        log.warning("port %d is in use, so %s takes %d", chosen(name), title, port)
+        return port
+
+    asked = [given[name] for name in ("port", "grpc_port", "health_port") if given.get(name)]
+    if len(set(asked)) < len(asked):
         raise StartupError("--port, --grpc-port and --health-port must differ")
+    host, health_host = chosen("host"), chosen("health_host")
+    # With no port given, a second server is more likely a mistake: callers would reach the first.
+    port = door("port", "HTTP", may_move="grpc_port" in given)
+    grpc_port = door("grpc_port", "gRPC", may_move=True)
+    health_port = ports.reserve_public(health_host, chosen("health_port") or 0, "--health-port")
     return {
         "port": port,
         "grpc_port": grpc_port,

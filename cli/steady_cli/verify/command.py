@@ -58,7 +58,7 @@ class Report:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s URL [flags]"
     parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000/v1")
-    flags.add_options(parser, flags.options_of(VerifySettings), "flags")
+    flags.add_options(parser, flags.options_of(VerifySettings), "flags", lists=False)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -51,7 +51,9 @@ class Endpoint:
         try:
             return str((await self._call("GET", "models"))["data"][0]["id"])
         except CallFailed as error:
-            raise StartupError(f"cannot list the server's models: {error}") from error
+            hint = "; give --api-key" if str(error).startswith("HTTP 401") else ""
+            where = self.client.base_url.copy_with(userinfo=b"")
+            raise StartupError(f"cannot list the models at {where} ({error}){hint}") from error
         except MALFORMED as error:
             raise StartupError("the server lists no model: give --model") from error
 
