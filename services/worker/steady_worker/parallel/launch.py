@@ -12,7 +12,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import torch.distributed as dist
 
@@ -24,6 +25,7 @@ from steady_worker.parallel.ranks import ALONE, Ranks
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 RankMain = Callable[[Ranks], int]
 # The parent's import path comes first, so that a child finds whatever `main` names.
 CHILD = (
@@ -31,6 +33,7 @@ CHILD = (
     "from steady_worker.parallel.launch import run_child; run_child()"
 )
 CHILD_GRACE_SECONDS = 3
+POLL_SECONDS = 0.2
 
 
 def run_ranks(topology: Topology, main: RankMain) -> int:
@@ -103,7 +106,8 @@ class RankProcess:
             self._end(ExitCode.CRASHED, f"rank {self._rank} ended the group: {reason}")
 
         try:
-            code = main(Ranks(self._topology.layout, self._rank, self._local_index, abort))
+            ranks = Ranks(self._topology.layout, self._rank, self._local_index, abort)
+            code = _result(_in_thread("rank", partial(main, ranks)))
         except StartupError as error:
             pulse.leave(ExitCode.CANNOT_START, str(error))
             raise
@@ -125,17 +129,10 @@ class RankProcess:
             child.wait()
 
     def _join(self, listener: socket.socket | None) -> None:
-        """In a thread, as torch's wait would notice neither a signal nor a child's death."""
-        joined: Future[None] = Future()
-
-        def join() -> None:
-            try:
-                joined.set_result(rendezvous.join(self._topology, self._rank, listener))
-            except Exception as error:
-                joined.set_exception(error)
-
-        threading.Thread(target=join, name="rendezvous", daemon=True).start()
-        while not wait([joined], 0.2).done:
+        joined = _in_thread(
+            "rendezvous", partial(rendezvous.join, self._topology, self._rank, listener)
+        )
+        while not wait([joined], POLL_SECONDS).done:
             died = any(child.poll() is not None for child in self._children)
             if died and not wait([joined], CHILD_GRACE_SECONDS).done:
                 self._end(ExitCode.CRASHED, "a rank on this node died before the group formed")
@@ -148,3 +145,24 @@ class RankProcess:
             log.log(logging.ERROR if code else logging.INFO, "%s", reason)
         self.reap()
         os._exit(code)
+
+
+def _in_thread(name: str, work: Callable[[], T]) -> Future[T]:
+    """Python handles signals only in its main thread, and not while that waits inside torch."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def _result(future: Future[T]) -> T:
+    # A signal that lands on another thread does not wake this one.
+    while not wait([future], POLL_SECONDS).done:
+        pass
+    return future.result()

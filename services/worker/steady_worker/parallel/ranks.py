@@ -13,6 +13,8 @@ from steady_worker.parallel.layout import Layout
 
 # An idle follower waits as long as it must. The pulse is what finds a dead rank.
 FOREVER = timedelta(days=3650)
+# Newer torch renames it, and warns of the old name.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class Ranks:
@@ -63,7 +65,7 @@ class Ranks:
 
     def gather(self, part: Tensor, parts: Tensor) -> None:
         """parts[s] = shard s's `part`. Both are contiguous."""
-        dist.all_gather_into_tensor(_bytes(parts), _bytes(part), self._shards)
+        _all_gather(_bytes(parts), _bytes(part), self._shards)
 
     def merge(self, values: Tensor) -> None:
         """Fill in each byte from the one shard where it is not zero."""
@@ -89,10 +91,10 @@ def exchange_json(value: Any, group: Any = None) -> list[Any]:
     """torch's own exchange of objects would unpickle what comes off the network."""
     text, count = json.dumps(value).encode(), dist.get_world_size(group)
     sizes = torch.empty(count, dtype=torch.int64)
-    dist.all_gather_into_tensor(sizes, torch.tensor([len(text)]), group)
+    _all_gather(sizes, torch.tensor([len(text)]), group)
     mine = torch.frombuffer(bytearray(text.ljust(int(sizes.max()))), dtype=torch.uint8)
     every = mine.new_empty(count * len(mine))
-    dist.all_gather_into_tensor(every, mine, group)
+    _all_gather(every, mine, group)
     return [json.loads(row.numpy().tobytes()) for row in every.view(count, -1)]
 
 
