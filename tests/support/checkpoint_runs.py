@@ -95,6 +95,7 @@ def assert_matches(folder, ids, expected, native_limit=0.03):
         exact = our_logits(folder, ReferenceKernels(), ids, chunk=chunk)
         assert error_by_position(exact, expected).max() < 0.001
         native = our_logits(folder, native_kernels(), ids, chunk=chunk)
+        assert native.isfinite().all()
         assert error_by_position(native, expected).median() < native_limit
 
 

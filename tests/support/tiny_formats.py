@@ -200,11 +200,15 @@ class Fp8:
     scale_name: str = "weight_scale"
     input_scale_name: str | None = None
     dtype: torch.dtype = torch.float32
+    inverted: bool = False
 
     def encode(self, module, weight):
         if not is_projection(module):
             return None
         codes, scales, meant = round_to_fp8(weight, self.block, self.dtype)
+        if self.inverted:  # one a row
+            scales = 1 / scales.flatten()
+            meant = codes.float() * (1 / scales)[:, None]
         parts = {"weight": codes, self.scale_name: scales if any(self.block) else scales[0, 0]}
         if self.input_scale_name:
             parts[self.input_scale_name] = torch.tensor(0.02)
@@ -281,6 +285,12 @@ FORMATS = {
     "fp8": Fp8(FP8_STATIC, input_scale_name="input_scale"),
     "fp8-transformers": Fp8(FP8_STATIC, (0, 0), "weight_scale_inv", "activation_scale"),
     "fp8-block": Fp8(FP8 | {"weight_block_size": [128, 128]}, (128, 128), "weight_scale_inv"),
+    "fp8-gptqmodel": Fp8(
+        {"quant_method": "fp8", "weight_scale_method": "row", "weight_scale_semantics": "inverse"},
+        (1, 0),
+        "weight_scale_inv",
+        inverted=True,
+    ),
     "fbgemm-fp8": Fp8({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, 0)),
     "modelopt": Fp8(
         {"quant_method": "modelopt", "quant_algo": "FP8"}, input_scale_name="input_scale"

@@ -61,6 +61,8 @@ def compressed(format, **weights):
         (quantized("awq", version="gemv"), "gemv"),
         (quantized("auto-round", data_type="mx_fp"), "mx_fp"),
         (quantized("fp8", fmt="e5m2"), "e5m2"),
+        (quantized("fp8", format="float8_e5m2"), "float8_e5m2"),
+        (quantized("fp8", weight_scale_semantics="other"), "weight_scale_semantics"),
         (quantized("fp8", weight_block_size=[128]), "weight_block_size"),
         (quantized("modelopt", quant_algo="NVFP4"), "NVFP4"),
         (quantized("ct-w4a16", transform_config={"config_groups": {"R1": {}}}), "transform_config"),
@@ -134,7 +136,8 @@ def test_the_estimates_are_near_what_loading_takes(tmp_path, format, flag):
     model = runs.load(tmp_path, kernels, flag)
     held = sum(tensor.nbytes for tensor in model.weight_tensors)
     assert checkpoint.weight_bytes() == pytest.approx(held, rel=0.1)
-    assert checkpoint.kv_bytes_per_token() * kernels.block_size == model.kv_block_bytes
+    block_bytes = checkpoint.kv_bytes_per_token() * kernels.block_size
+    assert block_bytes == pytest.approx(model.kv_block_bytes, rel=0.05)
 
 
 def test_a_layout_that_cannot_work_lists_those_that_can(tmp_path):

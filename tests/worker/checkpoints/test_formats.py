@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from steady_common.errors import StartupError
 from steady_common.model_files import open_model
 from steady_kernels.reference import ReferenceKernels
 from steady_worker.checkpoints.checkpoint import open_checkpoint
@@ -87,16 +86,12 @@ def test_a_v1_zero_point_of_zero_borrows_from_its_neighbour(tmp_path, bits):
     assert_decodes_exactly(tmp_path, meant)
 
 
-@pytest.mark.parametrize(("version", "offset_bits"), [("5.6.12", 4), ("7.7.0", 0), ("6.0.0", None)])
+@pytest.mark.parametrize(("version", "offset_bits"), [("5.6.12", 4), ("7.3.1", 4), ("7.3.2", 0)])
 def test_a_mixs_zero_point_offset_follows_its_writer(tmp_path, version, offset_bits):
     writer = Gptq(sym=False, dynamic={"+:.*mlp": {"bits": 8}}, offset_bits=offset_bits)
     meta = {"meta": {"quantizer": [f"gptqmodel:{version}"]}}
     meant = write(tmp_path, replace(writer, declared=writer.config | meta))
-    if offset_bits is None:
-        with pytest.raises(StartupError, match=r"gptqmodel:6\.0\.0 offsets the zero points"):
-            assert_decodes_exactly(tmp_path, meant)
-    else:
-        assert_decodes_exactly(tmp_path, meant)
+    assert_decodes_exactly(tmp_path, meant)
 
 
 def test_shapes_outrank_rules_that_miss_the_stored_names(tmp_path):

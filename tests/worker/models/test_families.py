@@ -9,7 +9,13 @@ from steady_kernels.reference import ReferenceKernels
 from steady_worker.models.rope import Rope
 from steady_worker.models.transformer import rope_angles
 from tests.support import checkpoint_runs as runs
-from tests.support.tiny_model import FAMILIES, write_tiny_model
+from tests.support.tiny_model import (
+    FAMILIES,
+    random_tensors,
+    tiny_config,
+    write_checkpoint,
+    write_tiny_model,
+)
 
 IDS = runs.random_ids(24)
 SHORT = {"original_max_position_embeddings": 16}
@@ -59,19 +65,19 @@ def test_what_transformers_itself_saves(tmp_path, family, stacked):
     assert runs.error_by_position(saved, ours).max() < 0.001
 
 
-@pytest.mark.parametrize(("quantization", "limit"), [("none", 0.03), ("int8", 0.05)])
-def test_activations_past_float16s_range(tmp_path, quantization, limit):
+@pytest.mark.parametrize("format", [None, "awq", "ct-w8a8", "fp8"])
+def test_activations_past_float16s_range(tmp_path, format):
     from transformers import AutoModelForCausalLM
 
-    def enlarge(tensors):
-        for name, values in tensors.items():
-            values *= 40_000 if "v_proj" in name or "up_proj" in name else 1
-
-    write_tiny_model(tmp_path, edit=enlarge, torch_dtype="float16")
+    config = tiny_config(torch_dtype="float16")
+    tensors = random_tensors(config)
+    for name, values in tensors.items():
+        values *= 40_000 if "v_proj" in name or "up_proj" in name else 1
+    meant = write_checkpoint(tmp_path / "stored", config, tensors, format)
+    write_checkpoint(tmp_path, config | {"torch_dtype": "float32"}, meant)
     in_float16 = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16)
     assert not in_float16(torch.tensor([IDS])).logits.isfinite().all()
-    logits = runs.our_logits(tmp_path, runs.native_kernels(), IDS, quantization)
-    assert runs.error_by_position(logits, runs.transformers_logits(tmp_path, IDS)).max() < limit
+    runs.assert_matches(tmp_path / "stored", IDS, runs.transformers_logits(tmp_path, IDS))
 
 
 def test_the_contexts_length_changes_no_angle():

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from steady_common.errors import StartupError
 from steady_kernels.weights import DenseWeight, Weight
 from steady_worker.checkpoints.checkpoint import Checkpoint
 from steady_worker.checkpoints.decoders.awq import AWQ
@@ -47,7 +48,7 @@ class WeightReader:
     def weight(self, matrix: Matrix, rows: range, *, as_stored: bool = False) -> Weight:
         weight: Weight
         if decoder := self._decoder_of(matrix):
-            weight = decoder.decode(self._module(matrix), rows)
+            weight = self._decode(decoder, matrix, rows)
         elif not as_stored and (format := self._checkpoint.made(matrix)):
             weight = quantize(self._dense(matrix).rows(rows), format)
         else:
@@ -63,13 +64,18 @@ class WeightReader:
         markers = self._decoder.markers if self._decoder else ()
         return self._decoder if any(f"{matrix.name}.{m}" in self.store for m in markers) else None
 
-    def _module(self, matrix: Matrix) -> Module:
+    def _decode(self, decoder: Decoder, matrix: Matrix, rows: range) -> Weight:
+        """In the first of the formats that the config allows it which its tensors fit."""
         scheme = self._checkpoint.scheme
         assert scheme is not None
-        if (format := scheme.stored(matrix)) is None:
-            stored = self.store[self._names(matrix)[0]]
-            raise stored.error("is quantized, but the config gives its module no format")
-        return Module(self.store, matrix, scheme, format)
+        misfit = None
+        for format in scheme.stored(matrix):
+            try:
+                return decoder.decode(Module(self.store, matrix, scheme, format), rows)
+            except StartupError as error:
+                misfit = misfit or error
+        stored = self.store[self._names(matrix)[0]]
+        raise misfit or stored.error("is quantized, but the config gives its module no format")
 
     def _dense(self, matrix: Matrix) -> StoredTensor:
         if matrix.name in self._stacks:

@@ -26,14 +26,11 @@ ACTIVATION_SCALES = (
 
 def _decode(module: Module, rows: range) -> QuantizedWeight:
     format = module.format
-    # Both names multiply.
-    scales = module["weight_scale_inv" if "weight_scale_inv" in module else "weight_scale"]
-    if "weight_scale_inv" in module and "weight_scale" in module:
-        raise module["weight_scale"].error("is extra: the module also has weight_scale_inv")
+    scales = _read_scales(module, rows)
     weight = QuantizedWeight(
         format.encoding,
         _read_codes(module, rows),
-        _read_grid(module, scales.expect((*FLOATS, "F8_E8M0")), rows),
+        scales,
         format.group_in(module.matrix),
         _read_zeros(module, rows),
         activations=format.activations,
@@ -44,6 +41,17 @@ def _decode(module: Module, rows: range) -> QuantizedWeight:
     if format.act_order or "weight_g_idx" in module:
         return gather_groups(weight, module["weight_g_idx"])
     return weight
+
+
+def _read_scales(module: Module, rows: range) -> Tensor:
+    """The name does not tell whether they multiply: nearly every writer's do."""
+    stored = module["weight_scale_inv" if "weight_scale_inv" in module else "weight_scale"]
+    if "weight_scale_inv" in module and "weight_scale" in module:
+        raise module["weight_scale"].error("is extra: the module also has weight_scale_inv")
+    scales = _read_grid(module, stored.expect((*FLOATS, "F8_E8M0")), rows)
+    if module.scheme.scales_divide and not scales.reciprocal_().isfinite().all():
+        raise stored.error("holds a zero, which the config says to divide by")
+    return scales
 
 
 def _read_codes(module: Module, rows: range) -> Tensor:

@@ -23,3 +23,4 @@ class AwqScheme(UniformScheme):
             symmetric=not settings.flag("zero_point", True),
         )
         super().__init__(settings, format, "modules_to_not_convert")
+        self.mixed = bool(settings.section("dynamic").values)  # GPTQModel's; shapes settle it

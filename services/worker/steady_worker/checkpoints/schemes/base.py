@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Generic, TypeVar
@@ -68,6 +68,7 @@ class Scheme(ABC):
     method: str
     storage: Storage
     mixed = False  # rules give some modules other settings
+    scales_divide = False
 
     def __init__(self, settings: Config) -> None:
         self.settings = settings
@@ -76,9 +77,9 @@ class Scheme(ABC):
     def declared(self, matrix: Matrix) -> Format | None:
         """None if the config leaves it unquantized."""
 
-    def stored(self, matrix: Matrix) -> Format | None:
-        """The format of a module whose tensors turn out to be quantized."""
-        return self.declared(matrix)
+    @abstractmethod
+    def stored(self, matrix: Matrix) -> list[Format]:
+        """The formats that a module with quantized tensors may have, the likeliest first."""
 
 
 class UniformScheme(Scheme):
@@ -93,8 +94,8 @@ class UniformScheme(Scheme):
         quantized = matrix.role is Role.PROJECTION and matrix.name not in self._skipped
         return self.format if quantized else None
 
-    def stored(self, matrix: Matrix) -> Format:
-        return self.format
+    def stored(self, matrix: Matrix) -> list[Format]:
+        return [self.format]
 
 
 class Rules(Generic[T]):
@@ -118,9 +119,12 @@ class Rules(Generic[T]):
                 raise StartupError(f"quantization rule {pattern!r}: {error}") from error
 
     def find(self, name: str) -> T | None:
+        return next(self.find_all(name), None)
+
+    def find_all(self, name: str) -> Iterator[T]:
         if name in self._exact:
-            return self._exact[name]
-        return next((value for pattern, value in self._patterns if pattern.match(name)), None)
+            yield self._exact[name]
+        yield from (value for pattern, value in self._patterns if pattern.match(name))
 
 
 class Names:

@@ -44,14 +44,15 @@ class CompressedTensorsScheme(Scheme):
         if matrix.name in self._ignored or self._ignored_patterns.find(matrix.name):
             return None
         # Most routers are not of class Linear, so no ignore list need name them.
-        return None if matrix.role is Role.ROUTER else self.stored(matrix)
+        return None if matrix.role is Role.ROUTER else next(iter(self.stored(matrix)), None)
 
-    def stored(self, matrix: Matrix) -> Format | None:
-        kind = "Embedding" if matrix.role is Role.EMBEDDING else "Linear"
+    def stored(self, matrix: Matrix) -> list[Format]:
+        """Versions differ on which of several targets wins, and on the names that they match."""
+        found: list[Format | None] = []
         for name in dict.fromkeys((matrix.name, _name_in_transformers_5(matrix.name))):
-            if format := self._targets.get(name) or self._patterns.find(name):
-                return format
-        return self._targets.get(kind)
+            found += [self._targets.get(name), *self._patterns.find_all(name)]
+        found.append(self._targets.get("Embedding" if matrix.role is Role.EMBEDDING else "Linear"))
+        return [format for format in dict.fromkeys(found) if format]
 
 
 def _name_in_transformers_5(name: str) -> str:

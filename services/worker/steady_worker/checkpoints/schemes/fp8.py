@@ -16,8 +16,13 @@ class Fp8Scheme(UniformScheme):
     def __init__(self, settings: Config) -> None:
         settings.word("fmt", ("e4m3",), "e4m3")
         settings.word("activation_scheme", ("dynamic", "static"), "dynamic")
+        # GPTQModel's settings. Its `weight_scale_inv`, unlike anyone else's, really is an inverse.
+        settings.word("format", ("float8_e4m3fn", "fp8", "e4m3"), "fp8")
+        settings.require("weight_scale_semantics", "inverse")
+        self.scales_divide = "weight_scale_semantics" in settings
+        by_row = settings.values.get("weight_scale_method") == "row"
         key = "weight_block_size"
-        format = _fp8(*block_size(settings, key)) if key in settings else _fp8(0)
+        format = _fp8(*block_size(settings, key)) if key in settings else _fp8(int(by_row))
         super().__init__(settings, format, "ignored_layers", "modules_to_not_convert")
 
 

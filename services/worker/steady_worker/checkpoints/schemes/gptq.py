@@ -14,9 +14,8 @@ from steady_worker.checkpoints.schemes.base import (
 )
 from steady_worker.models.spec import Matrix, Role
 
-# Versions of GPTQModel known to offset a v1 zero point by the top-level width, and by its own.
-LAST_WITH_ONE_OFFSET = (5, 6, 12)
-FIRST_WITH_OWN_OFFSETS = (7, 7, 0)
+# Earlier versions of GPTQModel offset a v1 zero point by the top-level width, not the module's.
+FIRST_WITH_OWN_OFFSETS = (7, 3, 2)
 
 
 class GptqScheme(Scheme):
@@ -43,24 +42,15 @@ class GptqScheme(Scheme):
             return self._rule(matrix, self.format)
         return None
 
-    def stored(self, matrix: Matrix) -> Format:
-        return self._rule(matrix, None) or self.format
+    def stored(self, matrix: Matrix) -> list[Format]:
+        return [self._rule(matrix, None) or self.format]
 
     def offset_bits(self, bits: int) -> int:
         """The width whose all-ones word the writer took from a v1 module's zero points."""
-        top_level = self.format.encoding.bits
         writer = str(self.settings.section("meta").values.get("quantizer"))
         found = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", writer)
-        if bits == top_level or not found:
-            return bits
-        version = tuple(map(int, found.groups()))
-        if LAST_WITH_ONE_OFFSET < version < FIRST_WITH_OWN_OFFSETS:
-            raise self.settings.error(
-                "dynamic",
-                f"how {found[0]} offsets the zero points of asymmetric modules in a mix of widths "
-                "is not known; save the model with checkpoint_format gptq_v2",
-            )
-        return top_level if version <= LAST_WITH_ONE_OFFSET else bits
+        early = found and tuple(map(int, found.groups())) < FIRST_WITH_OWN_OFFSETS
+        return self.format.encoding.bits if early else bits
 
     def _rule(self, matrix: Matrix, default: Format | None) -> Format | None:
         # Rules written for other servers name the modules that those fuse.
