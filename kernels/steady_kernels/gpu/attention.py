@@ -215,8 +215,8 @@ def _attention(
 
     dims = tl.arange(0, VALUE)[None, :]
     peak = tl.full((TILE.queries,), -INFINITY, tl.float32)
-    mass = tl.zeros((TILE.queries,), tl.float32)
-    total = tl.zeros((TILE.queries, VALUE), tl.float32)
+    mass = tl.full((TILE.queries,), 0, tl.float32)
+    total = tl.full((TILE.queries, VALUE), 0, tl.float32)
     first_segment, spread = _segment_of(low) + tl.program_id(2), tl.num_programs(2)
     for segment in range(first_segment, _segment_of(high - 1) + 1, spread):
         first = tl.maximum(_segment_start(segment), low)
@@ -261,9 +261,9 @@ def _attend(
 ) -> tl.tensor:
     """The running softmax, in base 2, over one segment. Nothing outside first to end is read."""
     peak = tl.full((TILE.queries,), -INFINITY, tl.float32)
-    mass = tl.zeros((TILE.queries,), tl.float32)
-    total = tl.zeros((TILE.queries, VALUE), tl.float32)
-    nothing = tl.zeros((TILE.queries, TILE.positions), tl.float32)
+    mass = tl.full((TILE.queries,), 0, tl.float32)
+    total = tl.full((TILE.queries, VALUE), 0, tl.float32)
+    nothing = tl.full((TILE.queries, TILE.positions), 0, tl.float32)
     for tile in range(first // TILE.positions, tl.cdiv(end, TILE.positions)):
         seen = tile * TILE.positions + tl.arange(0, TILE.positions)
         written = (seen >= first) & (seen < end)

@@ -43,7 +43,9 @@ def decode(codes: tl.tensor, words: tl.tensor, FORMAT: tl.constexpr) -> tl.tenso
 def _decode_int4(codes: tl.tensor, zeros: tl.tensor) -> tl.tensor:
     """0x4300 is 128 in bfloat16, where the last bit is worth 1."""
     quarters = tl.arange(0, 4)[None, :, None]
-    pairs = ((codes[:, None, :] >> (4 * quarters)) & 0x000F000F) | 0x43004300
+    # Two constants would take two instructions. No grid here has a third axis, so this is 1.
+    one = tl.num_programs(2)
+    pairs = ((codes[:, None, :] >> (4 * quarters)) & (0x000F000F * one)) | (0x43004300 * one)
     shifted = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     shifted = tl.reshape(shifted, (codes.shape[0], codes.shape[1] * 8))
     offsets = (zeros + 0x4300).to(tl.int16).to(tl.bfloat16, bitcast=True)

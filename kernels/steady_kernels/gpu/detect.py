@@ -2,13 +2,19 @@
 
 import ctypes
 import importlib.util
+import logging
 import os
+import subprocess
+from pathlib import Path
 
 import torch
 
 from steady_kernels.backends import BackendError
 from steady_kernels.interface import Kernels
 
+logger = logging.getLogger(__name__)
+
+DEVICE_FILES = Path("/dev")
 OLDEST_CAPABILITY = (8, 0)
 ON_THE_CPU = "or pass --device cpu to serve on the CPU"
 
@@ -23,7 +29,7 @@ def driver_gpu_names() -> list[str]:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return []
+        return _names_behind_a_failing_driver()
     count = ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return _names_behind_a_failing_driver()
@@ -39,8 +45,8 @@ def driver_gpu_names() -> list[str]:
 def _names_behind_a_failing_driver() -> list[str]:
     """A half-upgraded driver fails to start although its GPU is there. Hidden ones don't count."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    nodes = [f"/dev/{name}" for name in sorted(os.listdir("/dev")) if name.startswith("nvidia")]
-    return [f"GPU {node}" for node in nodes if node[-1].isdigit() and not hidden]
+    nodes = [] if hidden else sorted(DEVICE_FILES.glob("nvidia[0-9]*"))
+    return [f"NVIDIA GPU at {node}" for node in nodes]
 
 
 def nvidia_gpu_present() -> bool:
@@ -58,7 +64,32 @@ def load_gpu_kernels(device_index: int = 0) -> Kernels:
     from steady_kernels.gpu.backend import TritonKernels
     from steady_kernels.gpu.devices import CudaDevice, InterpretedDevice
 
-    return TritonKernels(InterpretedDevice() if interpreting() else CudaDevice(device_index))
+    if interpreting():
+        logger.warning("TRITON_INTERPRET is set, so the GPU kernels run on the CPU, very slowly")
+        return TritonKernels(InterpretedDevice())
+    _require_working_toolchain(device_index)
+    return TritonKernels(CudaDevice(device_index))
+
+
+def _require_working_toolchain(index: int) -> None:
+    import triton
+
+    try:
+        torch.ones(1, device=torch.device("cuda", index)).item()
+    except RuntimeError as error:
+        raise BackendError(
+            f"torch {torch.__version__} cannot run on the {driver_gpu_names()[index]}: "
+            f"{str(error).splitlines()[0]}. Stop what else holds this GPU, install a torch built "
+            f"for it, {ON_THE_CPU}."
+        ) from error
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (AssertionError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
+        raise BackendError(
+            f"Triton cannot build its launcher: {str(error).splitlines()[0]}. It needs a C "
+            "compiler, Python's headers and a TRITON_CACHE_DIR that it can write. Install them "
+            f"(apt install gcc python3-dev), {ON_THE_CPU}."
+        ) from error
 
 
 def _require_usable_gpu(index: int) -> None:
@@ -76,7 +107,7 @@ def _require_usable_gpu(index: int) -> None:
     name = names[index]
     if torch.version.cuda is None:
         raise BackendError(
-            f"This machine has an {name}, but torch {torch.__version__} was built without CUDA. "
+            f"This machine has a GPU ({name}), but torch {torch.__version__} was built without CUDA. "
             f"Run pip uninstall torch, then pip install 'steadyserve[gpu]', {ON_THE_CPU}."
         )
     if not torch.cuda.is_available():

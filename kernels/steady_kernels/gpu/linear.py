@@ -12,7 +12,7 @@ from steady_kernels.checks.harness import activations
 from steady_kernels.checks.random_weights import random_weight
 from steady_kernels.gpu.devices import Device
 from steady_kernels.gpu.inputs import prepare_inputs
-from steady_kernels.gpu.matmul import Grouping, Operand, matmul
+from steady_kernels.gpu.matmul import BFLOAT16, FLOAT32, GATED, Grouping, Operand, matmul
 from steady_kernels.gpu.packing import PADDING, Format, Matrices, can_join, pack_matrix
 from steady_kernels.gpu.primitives import cdiv, lane_count, view
 from steady_kernels.gpu.tiles import MatmulTile, matmul_tiles, segment_inputs
@@ -92,7 +92,9 @@ class Multiplier:
     def tile_for(self, weight: Matrices, rows: int) -> MatmulTile:
         """The smallest that holds `rows`, or the largest, among those that give the same bits."""
         first, *others = matmul_tiles(weight.format, self.device.capability)
-        wanted = [t for t, below in zip(others, [first, *others], strict=False) if below.rows < rows]
+        wanted = [
+            t for t, below in zip(others, [first, *others], strict=False) if below.rows < rows
+        ]
         return next((t for t in reversed(wanted) if self._agrees(weight, first, t)), first)
 
     def multiply(
@@ -120,7 +122,9 @@ class Multiplier:
         segments = cdiv(weight.padded_inputs, segment) if split else 1
         partials = max(1, tiles * segments * tile.rows * tile.outputs * (segments > 1))
         x, x_scales = prepare_inputs(device, x, weight, rows, chosen)
-        sizes = (x.shape[-1], weight.shape.outputs, weight.padded_inputs, weight.codes.shape[2])
+        stored = GATED if interleaved else FLOAT32 if out.dtype == torch.float32 else BFLOAT16
+        written = weight.shape.outputs // (2 if interleaved else 1)
+        sizes = (x.shape[-1], written, weight.padded_inputs, weight.codes.shape[2])
         device.launch(
             matmul,
             (tiles, segments),
@@ -128,7 +132,7 @@ class Multiplier:
             None if x_scales is None else view(x_scales),
             Operand(weight.codes, weight.scales, weight.bias, *sizes, segment),
             None if gate is None else view(gate),
-            view(out),
+            view(out)._replace(base=out.view(torch.bfloat16)),
             rows.count,
             None if routed is None else routed.grouping,
             None if routed is None else routed.members,
@@ -136,9 +140,9 @@ class Multiplier:
             device.scratch("arrivals", torch.int32, BUSY_PROGRAMS * device.processors),
             row_tiles,
             lanes,
+            stored.value,
             FORMAT=weight.format,
             TILE=tile,
-            INTERLEAVED=interleaved,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -156,5 +160,7 @@ class Multiplier:
             self.multiply(x, probe, got, rows, tile=tile)
             self._proofs[key] = self.device.same_bits(expected, got)
             if not self._proofs[key]:
-                logger.warning("%s would change bits for %s, so it is not used", tile, weight.format)
+                logger.warning(
+                    "%s would change bits for %s, so it is not used", tile, weight.format
+                )
         return self._proofs[key]

@@ -11,10 +11,10 @@ import triton.language as tl
 
 from steady_kernels.gpu.decoding import decode, load_codes, scale_of
 from steady_kernels.gpu.portable import dot, fp8_pointer
-from steady_kernels.gpu.primitives import View, address, load_floats, store_floats
-from steady_kernels.gpu.tiles import MOST_SEGMENTS
+from steady_kernels.gpu.primitives import View, address, load_floats, offset, store_floats
 
-_MOST_SEGMENTS = tl.constexpr(MOST_SEGMENTS)
+# What is stored. It is an argument, so one binary serves a format and tile, and its proof too.
+BFLOAT16, FLOAT32, GATED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _BAND = tl.constexpr(16)  # row tiles that run side by side, so that their inputs stay in cache
 
 
@@ -25,7 +25,7 @@ class Operand(NamedTuple):
     scales: Any
     bias: Any
     inputs: Any  # how many of each row of x may be read
-    outputs: Any
+    written: Any  # columns of the result
     padded_inputs: Any
     padded_outputs: Any
     segment_inputs: Any
@@ -39,7 +39,7 @@ class Grouping(NamedTuple):
     pairs: Any  # [tiles, rows of a tile]: row * lanes + lane, or -1
 
 
-@triton.jit(do_not_specialize=["row_tiles", "lanes"])
+@triton.jit(do_not_specialize=["row_tiles", "lanes", "stored"])
 def matmul(
     x: View,
     x_scales: View,
@@ -53,16 +53,17 @@ def matmul(
     arrivals: tl.tensor,
     row_tiles: tl.tensor,
     lanes: tl.tensor,
+    stored: tl.tensor,
     FORMAT: tl.constexpr,
     TILE: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
 ) -> None:
     """The grid is (tiles, 1), or (tiles, segments) to run the segments side by side.
 
     With `grouping`, `members` gives each expert's matrix or -1. Without, lane h has matrix h.
-    The result is gated if gate and up are INTERLEAVED, or if there is a `gate` made earlier.
+    GATED takes gate and up from interleaved outputs; or there may be a `gate` made earlier.
+    `out` comes as bfloat16, with its strides in elements of what is stored.
     """
-    row_tile, output_tile = _place(row_tiles, tl.cdiv(weight.outputs, TILE.outputs))
+    row_tile, output_tile = _place(row_tiles, tl.num_programs(0) // row_tiles)
     within = tl.arange(0, TILE.rows)
     if grouping is None:
         matrix = row_tile % lanes
@@ -99,7 +100,7 @@ def matmul(
         if tl.num_programs(1) > 1:
             if not _is_last_to_arrive(total, live, partials, arrivals):
                 return
-            total = _sum_partials(total, live, partials)
+            total = _sum_partials(total, live, partials, TILE)
 
     if weight.scales is not None and not FORMAT.grouped:
         total *= scale_of(words, FORMAT)[:, None]
@@ -107,7 +108,16 @@ def matmul(
             total *= tl.load(x_scale_rows, live, other=0.0)[None, :]
     if weight.bias is not None:
         total += tl.load(weight.bias + by_output + outputs)[:, None]
-    _finish(tl.trans(total), gate, out, rows, row_lanes, live, output_tile, weight, INTERLEAVED)
+    result = tl.trans(total)
+    if stored == FLOAT32:
+        wide = out.base.to(tl.pointer_type(tl.float32))
+        _store(result, gate, wide, out, rows, row_lanes, live, output_tile, weight.written)
+    elif stored == GATED:
+        gates, ups = tl.split(tl.reshape(result, (TILE.rows, TILE.outputs // 2, 2)))
+        gated = _silu(gates) * ups
+        _store(gated, None, out.base, out, rows, row_lanes, live, output_tile, weight.written)
+    else:
+        _store(result, gate, out.base, out, rows, row_lanes, live, output_tile, weight.written)
 
 
 @triton.jit
@@ -132,10 +142,11 @@ def _sum_segments(
 ) -> tl.tensor:
     """This program's segments, in one flat loop so that loads run ahead across their ends."""
     span: tl.constexpr = FORMAT.step if FORMAT.codes == "bfloat16" else 128
+    width: tl.constexpr = FORMAT.step // 8 if FORMAT.codes == "int4" else FORMAT.step
     is_fp8: tl.constexpr = FORMAT.quantized_inputs and FORMAT.codes == "fp8"
     in_integers: tl.constexpr = FORMAT.quantized_inputs and FORMAT.codes == "int8"
-    nothing = tl.zeros((TILE.outputs, TILE.rows), tl.int32 if in_integers else tl.float32)
-    total = tl.zeros((TILE.outputs, TILE.rows), tl.float32)
+    total = tl.full((TILE.outputs, TILE.rows), 0, tl.float32)
+    nothing = tl.full(total.shape, 0, tl.int32 if in_integers else tl.float32)
     segment = total if FORMAT.grouped else nothing
     codes = weight.codes
     if is_fp8:
@@ -150,7 +161,6 @@ def _sum_segments(
         for part in tl.static_range(span // FORMAT.step):
             step = index * (span // FORMAT.step) + part
             at_step = by_step + tl.cast(step, tl.int64) * weight.padded_outputs
-            width: tl.constexpr = FORMAT.step // 8 if FORMAT.codes == "int4" else FORMAT.step
             left = load_codes(codes + at_step * width, outputs, FORMAT)
             columns = step * FORMAT.step + tl.arange(0, FORMAT.step)[None, :]
             readable = live[:, None] & (columns < weight.inputs)
@@ -199,36 +209,37 @@ def _is_last_to_arrive(
 
 
 @triton.jit
-def _sum_partials(like: tl.tensor, live: tl.tensor, partials: tl.tensor) -> tl.tensor:
+def _sum_partials(
+    like: tl.tensor, live: tl.tensor, partials: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
     """In the segments' order, whichever came last. Reads skip L1, which is not kept coherent."""
     total = tl.zeros_like(like)
-    for segment in tl.static_range(_MOST_SEGMENTS):
-        written = live[None, :] & (segment < tl.num_programs(1))
-        total += tl.load(_partial(partials, segment, like), written, 0.0, cache_modifier=".cg")
+    at_once: tl.constexpr = 64 // TILE.rows  # more would take the registers of another program
+    for first in range(0, tl.num_programs(1), at_once):
+        for more in tl.static_range(at_once):
+            written = live[None, :] & (first + more < tl.num_programs(1))
+            place = _partial(partials, first + more, like)
+            total += tl.load(place, written, 0.0, cache_modifier=".cg")
     return total
 
 
 @triton.jit
-def _finish(
+def _store(
     result: tl.tensor,
     gate: View,
+    base: tl.tensor,
     out: View,
     rows: tl.tensor,
     lanes: tl.tensor,
     live: tl.tensor,
     output_tile: tl.tensor,
-    weight: Operand,
-    INTERLEAVED: tl.constexpr,
+    width: tl.tensor,
 ) -> None:
-    width = weight.outputs
-    if INTERLEAVED:
-        gates, ups = tl.split(tl.reshape(result, (result.shape[0], result.shape[1] // 2, 2)))
-        result = _silu(gates) * ups
     columns = output_tile * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    mask = live[:, None] & (columns * (2 if INTERLEAVED else 1) < width)
+    mask = live[:, None] & (columns < width)
     if gate is not None:
         result = _silu(load_floats(address(gate, rows, lanes)[:, None] + columns, mask)) * result
-    store_floats(address(out, rows, lanes)[:, None] + columns, result, mask)
+    store_floats(base + offset(out, rows, lanes)[:, None] + columns, result, mask)
 
 
 @triton.jit

@@ -33,8 +33,8 @@ def as_argument(buffers: SamplingTables | Draws | Samples) -> Any:
 @triton.jit
 def adjust(
     logits: View,
-    tables: SamplingTables,
-    draws: Draws,
+    tables: tl.tuple,
+    draws: tl.tuple,
     adjusted: View,
     tallies: View,
     is_adjusted: tl.tensor,

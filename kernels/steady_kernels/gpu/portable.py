@@ -26,8 +26,9 @@ if not triton.knobs.runtime.interpret:
 
     @triton.jit
     def exact_difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-        """Of bfloat16 values whose difference bfloat16 holds."""
-        return a - b
+        """Of bfloat16 values whose difference bfloat16 holds. A plain `-` takes them singly."""
+        code: tl.constexpr = "{.reg .b32 m; mov.b32 m, 0xBF80BF80; fma.rn.bf16x2 $0, $2, m, $1;}"
+        return tl.inline_asm_elementwise(code, "=r,r,r", [a, b], tl.bfloat16, True, pack=2)
 
     @triton.jit
     def fp8_pointer(pointer: tl.tensor) -> tl.tensor:
@@ -96,4 +97,15 @@ else:
         builder = interpreter.interpreter_builder
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
+    def _mend_splat() -> None:
+        """It labels a comparison with its operands' type, and then broadcasts it as that type."""
+
+        def splat(kind: Any, scalar: Any) -> Any:
+            dtype = tl.int1 if scalar.data.dtype == bool else scalar.dtype.scalar
+            data = np.full(kind.shape, scalar.data, interpreter._get_np_dtype(dtype))
+            return interpreter.TensorHandle(data, dtype)
+
+        interpreter.interpreter_builder.create_splat = splat
+
     _skip_repeated_work()
+    _mend_splat()

@@ -38,10 +38,15 @@ def power_of_two(least: int) -> int:
 
 
 @triton.jit
-def address(buffer: View, rows: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+def offset(buffer: View, rows: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     """In 64 bits: a long step's buffers can pass 2 ** 31 elements."""
     offsets = tl.cast(rows, tl.int64) * buffer.row_stride
-    return buffer.base + (offsets + tl.cast(lanes, tl.int64) * buffer.lane_stride)
+    return offsets + tl.cast(lanes, tl.int64) * buffer.lane_stride
+
+
+@triton.jit
+def address(buffer: View, rows: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    return buffer.base + offset(buffer, rows, lanes)
 
 
 @triton.jit

@@ -111,7 +111,7 @@ def _route(
 @triton.jit
 def _kept_groups(ranks: tl.tensor, groups: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
     scores = tl.zeros(groups.shape, tl.float32)
-    for _ in tl.static_range(ROUTING.group_score_terms):
+    for _ in range(ROUTING.group_score_terms):
         best = tl.max(ranks, 1)
         scores += ranked_value(best)
         ranks = tl.where(ranks == best[:, None], LOWEST_RANK, ranks)

@@ -51,11 +51,11 @@ def sample(
 @triton.jit
 def _sample(
     logits: View,
-    tables: SamplingTables,
-    draws: Draws,
+    tables: tl.tuple,
+    draws: tl.tuple,
     adjusted: View,
     is_adjusted: tl.tensor,
-    out: Samples,
+    out: tl.tuple,
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -74,7 +74,7 @@ def _sample(
         source, best = raw, raw_best
         if tl.load(is_adjusted + row) != 0:
             source = address(adjusted, row, 0)
-            best = _best_below(source, vocab, -LOWEST_RANK, BLOCK)
+            best = tl.max(_lane_bests(source, vocab, -LOWEST_RANK, BLOCK))
         if ranked_value(best) == -INFINITY:
             _report(out, row, _NOTHING_ALLOWED, -1)
             return
@@ -93,7 +93,7 @@ def _sample(
         rank = raw_best
         for place in range(tl.minimum(wanted, _MOST_TOP)):
             if place > 0:
-                rank = _best_below(raw, vocab, rank, BLOCK)
+                rank = tl.max(_lane_bests(raw, vocab, rank, BLOCK))
             top_id = tl.where(place < vocab, ranked_id(rank), -1)
             tl.store(address(out.top_ids, row, 0) + place, top_id)
             logprob = ranked_value(rank) - peak - log_mass
@@ -101,7 +101,7 @@ def _sample(
 
 
 @triton.jit
-def _report(out: Samples, row: tl.tensor, status: tl.constexpr, token: tl.tensor) -> None:
+def _report(out: tl.tuple, row: tl.tensor, status: tl.constexpr, token: tl.tensor) -> None:
     tl.store(out.status + row, status)
     tl.store(out.token_ids + row, token)
 
@@ -132,14 +132,14 @@ def _inspect(raw: tl.tensor, vocab: tl.tensor, hashed: tl.tensor, BLOCK: tl.cons
 
 
 @triton.jit
-def _best_below(
+def _lane_bests(
     source: tl.tensor, vocab: tl.tensor, ceiling: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     best = tl.full((BLOCK,), LOWEST_RANK, tl.int64)
     for first in tl.range(0, vocab, BLOCK, num_stages=3):
         ranks = _read(source, first + tl.arange(0, BLOCK), vocab)[1]
         best = tl.maximum(best, tl.where(ranks < ceiling, ranks, LOWEST_RANK))
-    return tl.max(best)
+    return best
 
 
 @triton.jit
@@ -172,17 +172,39 @@ def _top_k_floor(
 ) -> tl.tensor:
     """A rank that exactly k tokens reach, by bisection. Ranks are distinct, so there is one."""
     low, high = tl.full((), LOWEST_RANK, tl.int64), best + 1
-    reached = vocab + k * 0
+    reached, middle = vocab + k * 0, low
+    if reached > k:
+        middle = _likely_floor(source, vocab, tl.minimum(k, BLOCK), best, BLOCK)
     while reached > k:
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)
         counts = tl.zeros((BLOCK,), tl.int32)
         for first in tl.range(0, vocab, BLOCK, num_stages=3):
             ids = first + tl.arange(0, BLOCK)
             counts += ((_read(source, ids, vocab)[1] >= middle) & (ids < vocab)).to(tl.int32)
         count = tl.sum(counts)
         low, high = tl.where(count >= k, middle, low), tl.where(count >= k, high, middle)
+        reached, middle = tl.where(count >= k, count, reached), _midpoint(low, high)
+    return low
+
+
+@triton.jit
+def _likely_floor(
+    source: tl.tensor, vocab: tl.tensor, k: tl.tensor, best: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The same among each lane's best, in registers. It is right unless two winners share one."""
+    ranks = _lane_bests(source, vocab, -LOWEST_RANK, BLOCK)
+    low, high = tl.full((), LOWEST_RANK, tl.int64), best + 1
+    reached = BLOCK + k * 0
+    while reached > k:
+        middle = _midpoint(low, high)
+        count = tl.sum((ranks >= middle).to(tl.int32))
+        low, high = tl.where(count >= k, middle, low), tl.where(count >= k, high, middle)
         reached = tl.where(count >= k, count, reached)
     return low
+
+
+@triton.jit
+def _midpoint(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return (low >> 1) + (high >> 1) + (low & high & 1)
 
 
 @triton.jit
@@ -190,7 +212,7 @@ def _draw(
     source: tl.tensor,
     vocab: tl.tensor,
     best: tl.tensor,
-    tables: SamplingTables,
+    tables: tl.tuple,
     slot: tl.tensor,
     position: tl.tensor,
     BLOCK: tl.constexpr,
@@ -220,7 +242,7 @@ def _noisy_best(
     vocab: tl.tensor,
     floor: tl.tensor,
     best: tl.tensor,
-    tables: SamplingTables,
+    tables: tl.tuple,
     slot: tl.tensor,
     position: tl.tensor,
     BLOCK: tl.constexpr,

@@ -60,4 +60,6 @@ def attention_tile(shape: AttentionShape, capability: int) -> AttentionTile:
     """One for prefill and decode: the rows that decode leaves empty cost less than its loads."""
     if power_of_two(max(shape.key_dim, shape.value_dim)) > 128:
         return AttentionTile(16, 32, 8, 2)
-    return AttentionTile(64, 64 if capability == 90 else 32, 4, 3)
+    if capability == 90:
+        return AttentionTile(64, 32, 4, 5)
+    return AttentionTile(32, 32, 4, 3)  # here queries stay in registers, and 64 would spill
