@@ -19,7 +19,7 @@ def test_nothing_is_emitted_until_the_last_chunk_is_done():
     for _ in range(3):
         sim.links[0].plan(), sim.links[0].compute(), sim.links[0].commit()
         (output,) = sim.core.news(sim.client).outputs
-        assert output.prefilling and not output.progress.token_ids
+        assert not output.progress.token_ids
     sim.step()
     assert len(answer.tokens) == 1
     sim.run()

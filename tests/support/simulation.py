@@ -110,17 +110,20 @@ class Link:
 
 
 class Simulation:
-    def __init__(self, **settings):
+    def __init__(self, identity=IDENTITY, **settings):
         self.now = 0.0
         self.core = Scheduler(SchedulerSettings(**settings), lambda: self.now)
         self.counters = self.core.counters
-        self.client = self.core.connect(IDENTITY, lambda: None)
+        self.client = self.core.connect(identity, lambda: None)
         self.links = []
         self.answers = {}
         self._handles = itertools.count(1)
 
     def add_worker(self, rng=None, fault=None, settle=True, **hello):
-        link = Link(self.core, FakeEngine(make_hello(**hello), rng, fault))
+        return self.add_engine(FakeEngine(make_hello(**hello), rng, fault), settle)
+
+    def add_engine(self, engine, settle=True):
+        link = Link(self.core, engine)
         self.links.append(link)
         if settle:
             link.join()

@@ -151,7 +151,9 @@ global___ExchangeResponse = ExchangeResponse
 
 @typing.final
 class Output(google.protobuf.message.Message):
-    """News of one sequence. The first comes at once: a failure, or the numerics it was queued under."""
+    """News of one sequence. The first comes at once: a failure, or the numerics it was queued under.
+    One with nothing in it says that a chunk of its prompt was computed.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -160,7 +162,6 @@ class Output(google.protobuf.message.Message):
     NUMERICS_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
-    PREFILLING_FIELD_NUMBER: builtins.int
     handle: builtins.int
     """SubmittedChoice.handle."""
     numerics: builtins.str
@@ -169,8 +170,6 @@ class Output(google.protobuf.message.Message):
     """Set with numerics."""
     cached_tokens: builtins.int
     """Prompt tokens found in the prefix cache. Set once, with or before its first token."""
-    prefilling: builtins.bool
-    """A chunk of its prompt was computed: progress, though there is no token yet."""
     @property
     def progress(self) -> steadyserve.internal.v1.sequence_pb2.Progress:
         """What it has gained."""
@@ -183,10 +182,9 @@ class Output(google.protobuf.message.Message):
         numerics: builtins.str = ...,
         revision: builtins.str = ...,
         cached_tokens: builtins.int | None = ...,
-        prefilling: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "handle", b"handle", "numerics", b"numerics", "prefilling", b"prefilling", "progress", b"progress", "revision", b"revision"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "handle", b"handle", "numerics", b"numerics", "progress", b"progress", "revision", b"revision"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_cached_tokens", b"_cached_tokens"]) -> typing.Literal["cached_tokens"] | None: ...
 
 global___Output = Output

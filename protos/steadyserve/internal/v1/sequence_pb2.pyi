@@ -189,7 +189,6 @@ class Parameters(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     GRAMMAR_FIELD_NUMBER: builtins.int
-    GRAMMAR_STARTS_AFTER_FIELD_NUMBER: builtins.int
     LOOP_TOKENS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 is greedy."""
@@ -216,7 +215,7 @@ class Parameters(google.protobuf.message.Message):
     prompt_logprobs: builtins.int
     """The same for the prompt."""
     grammar: builtins.str
-    """An llguidance grammar, or empty."""
+    """An llguidance grammar for the whole output, any reasoning included; or empty."""
     loop_tokens: builtins.int
     """End an exact loop of this many tokens. 0 is off."""
     @property
@@ -226,10 +225,6 @@ class Parameters(google.protobuf.message.Message):
     @property
     def stop_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The model's end ids, unless ignored, and the caller's stop ids."""
-
-    @property
-    def grammar_starts_after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """If any, the grammar starts after the output first holds this run of ids."""
 
     def __init__(
         self,
@@ -249,11 +244,10 @@ class Parameters(google.protobuf.message.Message):
         logprobs: builtins.int | None = ...,
         prompt_logprobs: builtins.int | None = ...,
         grammar: builtins.str = ...,
-        grammar_starts_after: collections.abc.Iterable[builtins.int] | None = ...,
         loop_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "grammar_starts_after", b"grammar_starts_after", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "loop_tokens", b"loop_tokens", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_ids", b"stop_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "loop_tokens", b"loop_tokens", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_ids", b"stop_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload

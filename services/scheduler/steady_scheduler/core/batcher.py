@@ -116,7 +116,9 @@ class Batcher:
             flight.passes = self._pace.passes(streams)
             slots = flight.passes * (1 + self._drafts)  # it fits drafts into its budget itself
         for attempt in [a for a in seats.attempts.values() if a not in seats.prefilling]:
-            wanted = min(slots, attempt.limit - attempt.granted)
+            left = attempt.limit - attempt.granted
+            # Slots for drafts may go unused, so some are kept for the step that waits behind.
+            wanted = min(slots, left, max(flight.passes, left // 2))
             # An older one may just have preempted it.
             if wanted and self._is_live(attempt) and (room := seats.make_room(attempt, wanted)):
                 self._grant(step, flight, attempt, room)

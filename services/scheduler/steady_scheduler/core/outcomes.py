@@ -191,8 +191,7 @@ class Outcomes:
         if progress.finish:
             client.hurry()
         elif not progress.token_ids:
-            output.prefilling = True
-            return
+            return  # the bare entry is a sign of progress
         if not sequence.started:
             sequence.started = True
             output.cached_tokens = sequence.cached_tokens or 0

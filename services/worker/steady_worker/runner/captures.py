@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from steady_kernels.interface import Kernels
 
-GRAPH_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
+_SMALL_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 64))
+GRAPH_SIZES = (*_SMALL_SIZES, *(size << power for power in range(12) for size in (512, 768)))
 
 
 def graph_sizes(largest: int) -> list[int]:
     """A GPU's grid is fixed when it is captured, so a batch is padded up to one of these."""
-    largest = min(largest, GRAPH_SIZES[-1])
     return [*(size for size in GRAPH_SIZES if size < largest), largest]
 
 

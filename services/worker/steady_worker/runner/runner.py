@@ -80,14 +80,9 @@ class Runner:
         for count in ("tokens", "sequences", "draws"):
             self._inputs.host[count][0] = 0
         self._inputs.upload()
-        capacity = self.capacity
-        if self._staged:
-            decode_rows = capacity.sequences * (1 + capacity.draft_tokens)
-            self._forward.capture(graph_sizes(min(decode_rows, capacity.batch_tokens)))
-            self._sampler.capture(graph_sizes(min(decode_rows, capacity.logit_rows)))
-        else:
-            self._forward.capture([capacity.batch_tokens])
-            self._sampler.capture([capacity.logit_rows])
+        tokens, draws = self.capacity.batch_tokens, self.capacity.logit_rows
+        self._forward.capture(graph_sizes(tokens) if self._staged else [tokens])
+        self._sampler.capture(graph_sizes(draws) if self._staged else [draws])
         self.wait()
 
     def run(self, plan: Pass) -> Drawn:

@@ -59,8 +59,8 @@ def refuse_unless_it_fits(
     context = settings.max_model_len or min(LEAST_CONTEXT, checkpoint.max_context)
     if weights + context * per_token <= memory.most:
         return
-    if (fitting := (memory.most - weights) // per_token) >= LEAST_CONTEXT:
-        remedy = f"Use --max-model-len {fitting} or less, or leave it out"
+    if weights + LEAST_CONTEXT * per_token <= memory.most:
+        remedy = "Lower --max-model-len, or leave it out to get the most that fits"
     elif checkpoint.scheme is None and checkpoint.at_load != "int4":
         remedy = "Try --quantization int4, a smaller model, or more devices"
     else:

@@ -1,12 +1,14 @@
 """From settings to an engine that has passed its self-test. Every rank of a group runs this."""
 
+import errno
 import hashlib
 import logging
 import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -69,13 +71,15 @@ class Shard:
             log.info("loading %s as %s", files.name, checkpoint.description)
         torch.set_num_threads(self._threads)
         progress = _progress_logger() if ranks.local_index == 0 else None
-        self.model = load_model(checkpoint, self.kernels, ranks, progress)
-        # From here on torch's threads would only compete with the kernels'.
-        torch.set_num_threads(1)
-        self._self_test()
+        with self._explained("the weights: try --quantization int4, or a smaller model"):
+            self.model = load_model(checkpoint, self.kernels, ranks, progress)
+            # From here on torch's threads would only compete with the kernels'.
+            torch.set_num_threads(1)
+            self._self_test()
         self._chores: dict[str, Callable[[], Any]] = {
-            "weights_intact": Checksums(self.model.weight_tensors).next_slice_intact,
             "spare_blocks": self._spare_blocks,
+            "take_checksums": self._take_checksums,
+            "weights_intact": lambda: self._checksums.next_slice_intact(),
         }
 
     def follow(self) -> int:
@@ -86,13 +90,12 @@ class Shard:
         self._group = None
         if self._ranks.layout.size > 1:
             self._group = mirror.lead(model, self._chores, settings.enforce_eager)
-        try:
+        with self._explained(
+            "the step buffers and the KV pool: lower --max-num-batched-tokens, --max-num-seqs, "
+            "--max-model-len or --kv-blocks"
+        ):
             runner, context = self._make_runner(self._group or model)
-        except (MemoryError, torch.OutOfMemoryError) as error:
-            raise StartupError(
-                f"out of {self._memory.name} for the step buffers and the KV pool: lower "
-                "--max-num-batched-tokens, --max-num-seqs, --max-model-len or --kv-blocks"
-            ) from error
+        self._on_every_rank("take_checksums")
         cost = trials.measure_cost(runner)
         tokenizer_json = self._checkpoint.files.read_text("tokenizer.json") or ""
         grammars = Grammars(tokenizer_json, self._identity.vocab_size, self._vocab_size)
@@ -138,6 +141,17 @@ class Shard:
             self._memory = fitting.Memory(self._gpu_room(kernels), name="GPU memory")
         return kernels
 
+    @contextmanager
+    def _explained(self, need_and_remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except backends.BackendError as error:
+            raise StartupError(str(error)) from error
+        except (MemoryError, torch.OutOfMemoryError, OSError) as error:
+            if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+                raise
+            raise StartupError(f"out of {self._memory.name} for {need_and_remedy}") from error
+
     def _self_test(self) -> None:
         try:
             checks.check_kernels(self.kernels, self.model.shapes)
@@ -167,7 +181,13 @@ class Shard:
         # A group's ranks capture their own layers.
         if not settings.enforce_eager and self._group is None:
             runner.capture()
+        elif self._on_gpu:
+            trials.warm_up(runner)
         return runner, context
+
+    def _take_checksums(self) -> None:
+        """Once the buffers are made, as the rope table comes with them."""
+        self._checksums = Checksums(self.model.weight_tensors)
 
     def _spare_blocks(self) -> int:
         block_bytes = self.model.kv_block_bytes

@@ -9,20 +9,25 @@ from steady_worker.runner import Pass, Runner, Sampling
 
 PROMPT_TOKENS = 48
 DRAWS = 8
-REPEATS = 3
-PATIENCE_SECONDS = 0.15  # for the repeats of one trial
+LEAST_ROUNDS, MOST_ROUNDS = 2, 8  # the first pays for page faults
+PATIENCE_SECONDS = 0.15
 
 
 def measure_cost(runner: Runner) -> PassCost:
+    """The trials take turns, so that a busy moment slows them alike."""
     room = min(runner.capacity.batch_tokens, _scratch_tokens(runner))
     draws, prompt = min(DRAWS, room), min(PROMPT_TOKENS, room)
     _claim_scratch(runner, 0)
-    many_tokens = _time(runner, prompt, 1)
-    many_draws = _time(runner, draws, draws)
-    one = _time(runner, 1, 1)
+    plans = [_plan(runner, prompt, 1), _plan(runner, draws, draws), _plan(runner, 1, 1)]
+    rounds: list[list[float]] = []
+    while len(rounds) < LEAST_ROUNDS or (
+        len(rounds) < MOST_ROUNDS and sum(map(sum, rounds)) < PATIENCE_SECONDS
+    ):
+        rounds.append([_time(runner, plan) for plan in plans])
+    many_tokens, many_draws, one = map(min, zip(*rounds, strict=True))
     # The floors keep a noisy timing from making rows look free.
-    per_draw = max((many_draws - one) / max(1, draws - 1), one / 100)
     per_prompt_token = max((many_tokens - one) / max(1, prompt - 1), one / 1000)
+    per_draw = max((many_draws - one) / max(1, draws - 1), per_prompt_token, one / 100)
     return PassCost(max(one - per_draw, 0), per_draw, per_prompt_token)
 
 
@@ -36,6 +41,14 @@ def run_largest_pass(runner: Runner) -> None:
             _claim_scratch(runner, slot)
             plan.draw(plan.add(slot, 0, [0] * count) + count - 1)
     runner.run(plan)
+
+
+def warm_up(runner: Runner) -> None:
+    """Without a capture, a kernel would be compiled in the first step that needs its size."""
+    largest = min(runner.capacity.batch_tokens, _scratch_tokens(runner))
+    _claim_scratch(runner, 0)
+    for tokens in (min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)):
+        runner.run(_plan(runner, tokens, min(tokens, runner.capacity.logit_rows)))
 
 
 def gpu_room(device: torch.device, free_at_start: int, utilization: float) -> int:
@@ -54,15 +67,15 @@ def _claim_scratch(runner: Runner, slot: int) -> None:
     runner.slots.set_blocks(slot, 0, range(runner.kv_blocks))
 
 
-def _time(runner: Runner, tokens: int, draws: int) -> float:
+def _plan(runner: Runner, tokens: int, draws: int) -> Pass:
     plan = Pass()
     plan.add(0, 0, [position % runner.vocab_size for position in range(tokens)])
     for row in range(tokens - draws, tokens):
         plan.draw(row)
-    runner.run(plan)  # a first run pays for compilers and page faults
-    times: list[float] = []
-    while len(times) < REPEATS and sum(times) < PATIENCE_SECONDS:
-        started = time.perf_counter()
-        runner.run(plan)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    return plan
+
+
+def _time(runner: Runner, plan: Pass) -> float:
+    started = time.perf_counter()
+    runner.run(plan)
+    return time.perf_counter() - started

@@ -1,0 +1,128 @@
+import json
+import re
+import threading
+
+import jsonschema
+import pytest
+
+from steady_worker.engine.grammar import Grammars
+from steadyserve.internal.v1 import sequence_pb2 as pb
+from tests.support.engine_runs import alone, finish, prompt, serving, together
+from tests.support.simulation import make_spec
+from tests.support.tiny_model import EOS_ID
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"enum": ["yes", "no"]}, "b": {"type": "integer", "maximum": 999}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+SCHEMA["properties"]["b"]["minimum"] = 0
+JSON = f"start: %json {json.dumps(SCHEMA | {'x-guidance': {'whitespace_flexible': False}})}"
+PATTERNS = [r"[a-f]{30}", r"\{[0-9]{25}\}", r"(xy|z){20}", r"[é中]{8}"]
+
+
+def constrained(grammar, seed=0, max_tokens=60, **others):
+    others = {"temperature": 1.0, "stop_ids": [EOS_ID]} | others
+    return make_spec(
+        prompt(3 + 7 * seed % 40, seed), max_tokens, grammar=grammar, seed=seed, **others
+    )
+
+
+def test_masks_stay_on_their_own_rows_through_preemption(worker, tokenizer):
+    grammars = [JSON, *(f"start: /{pattern}/" for pattern in PATTERNS), "", "", ""] * 3
+    specs = [constrained(grammar, seed, logprobs=0) for seed, grammar in enumerate(grammars)]
+    specs[1].parameters.prompt_logprobs = specs[6].parameters.prompt_logprobs = 1
+
+    answers, counters = together(worker, specs, kv_blocks=20, max_batch_tokens=48)
+
+    assert counters["preemptions"]
+    assert answers == [alone(worker, spec) for spec in specs]
+    for start in range(0, len(specs), 8):
+        text, *texts = (tokenizer.decode(answer.token_ids) for answer in answers[start : start + 5])
+        jsonschema.validate(json.loads(text), SCHEMA)
+        assert all(map(re.fullmatch, PATTERNS, texts))
+        assert {answer.finish for answer in answers[start : start + 5]} == {pb.FINISH_GRAMMAR}
+
+
+def test_masks_follow_their_rows_when_the_sampler_takes_them_in_slices(worker):
+    scored = make_spec(prompt(150), 1, prompt_logprobs=0)
+    streams = [constrained(f"start: /{pattern}/", 1) for pattern in PATTERNS]
+    twins = [alone(worker, spec) for spec in [*streams, scored]]
+    simulation = serving(worker, token_seconds=1e-6)
+    answers = [simulation.submit(spec) for spec in streams]
+    simulation.run(until=lambda: all(answer.tokens for answer in answers))
+
+    assert finish(simulation, [*answers, simulation.submit(scored)]) == twins
+
+
+def test_reasoning_is_free_and_the_answer_after_it_is_not(worker, tokenizer):
+    close = tokenizer.token_to_id("<|im_start|>")
+    grammar = f"start: THOUGHT <[{close}]> /[0-9]{{6}}/\nTHOUGHT: /(?s:.*)/"
+    spec = constrained(grammar, max_tokens=400, logit_bias={close: 2.5, EOS_ID: 100.0})
+
+    answer = alone(worker, spec)
+
+    ids = list(answer.token_ids)
+    thought, digits = ids[: ids.index(close)], ids[ids.index(close) + 1 :]
+    assert len(set(thought)) > 3 and EOS_ID not in ids
+    assert re.fullmatch("[0-9]{6}", tokenizer.decode(digits))
+    for count in (len(thought), len(thought) + 1, len(ids) - 2):
+        assert alone(worker, spec, ids[:count]).token_ids == ids[count:]
+
+
+def test_a_stop_id_is_allowed_only_where_the_grammar_may_end(worker, tokenizer):
+    ends = {EOS_ID: 90.0, EOS_ID - 2: 100.0}
+    spec = constrained("start: /a{5,}/", stop_ids=ends, logit_bias=ends)
+    a = tokenizer.token_to_id("a")
+    assert alone(worker, spec).token_ids == [a] * 5 + [EOS_ID - 2]
+    spec.parameters.min_tokens = 9
+    assert alone(worker, spec).token_ids == [a] * 9 + [EOS_ID - 2]
+
+
+def test_a_row_with_nothing_allowed_fails_with_the_cause(worker, tokenizer):
+    spec = constrained("start: /ab/", stop_ids=[tokenizer.token_to_id("b")], min_tokens=5)
+    answer = alone(worker, spec)
+    assert answer.token_ids == [tokenizer.token_to_id("a")]
+    assert answer.failure.kind == pb.FAILURE_KIND_NOTHING_ALLOWED
+
+
+@pytest.mark.parametrize(("grammar", "output"), [("start: nowhere", ""), ("start: /a+/", "ab")])
+def test_a_grammar_that_cannot_be_followed_fails_alone(worker, tokenizer, grammar, output):
+    free = constrained("")
+    twin = alone(worker, free)
+    simulation = serving(worker)
+    bad = simulation.submit(constrained(grammar), output_ids=tokenizer.encode(output).ids)
+
+    failed, answer = finish(simulation, [bad, simulation.submit(free)])
+
+    assert failed.failure.kind == pb.FAILURE_KIND_GRAMMAR and not failed.token_ids
+    assert answer == twin
+
+
+def test_a_grammar_that_is_slow_to_compile_holds_up_nobody(worker, monkeypatch):
+    specs = [constrained(JSON), constrained("start: /[a-f]{30}/"), constrained("")]
+    twins = [alone(worker, spec) for spec in specs]
+    go_on, matcher = threading.Event(), Grammars.matcher
+
+    def slow(self, grammar):
+        assert grammar != JSON or go_on.wait(200)
+        return matcher(self, grammar)
+
+    monkeypatch.setattr(Grammars, "matcher", slow)
+    simulation = serving(worker)
+    waiting, *others = answers = [simulation.submit(spec) for spec in specs]
+
+    simulation.run(until=lambda: all(answer.ended for answer in others))
+    assert not waiting.tokens
+    go_on.set()
+
+    assert finish(simulation, answers) == twins
+    assert not simulation.guards_fired
+
+
+def test_masks_made_in_the_background_are_the_same(worker, speculating, monkeypatch):
+    specs = [constrained(JSON), constrained("start: /(ab){20}/"), constrained("")]
+    twins = [alone(worker, spec) for spec in specs]
+    monkeypatch.setattr("steady_worker.engine.grammar.SLOW_MASK_SECONDS", -1)
+    assert together(worker, specs)[0] == together(speculating, specs)[0] == twins
