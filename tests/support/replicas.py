@@ -1,9 +1,12 @@
 """Tokenizer replicas, real schedulers and fake workers, over real gRPC but in one event loop."""
 
 import asyncio
+import socket
 from contextlib import asynccontextmanager, suppress
+from functools import cached_property
 
 import grpc
+import httpx
 import pytest
 
 from steady_common.errors import RequestError
@@ -14,6 +17,7 @@ from steady_scheduler.main import Service
 from steady_scheduler.settings import SchedulerSettings
 from steady_tokenizer.callers import Caller
 from steady_tokenizer.doors.grpc import make_server
+from steady_tokenizer.doors.openai.server import serve as serve_http
 from steady_tokenizer.pipeline import Pipeline
 from steady_tokenizer.settings import TokenizerSettings
 from steadyserve import AsyncClient
@@ -60,6 +64,14 @@ class Replica:
         probes = Probes(lambda: True, lambda: True, self.pipeline.ready)
         self.server, port = make_server(self.pipeline, probes)
         self.address = f"127.0.0.1:{port}"
+        self.http_socket = socket.create_server(("127.0.0.1", 0))
+        self.http_address = self.http_socket.getsockname()
+        self.url = "http://{}:{}".format(*self.http_address)
+        self.close_http = asyncio.Event()
+
+    @cached_property
+    def http(self):
+        return httpx.AsyncClient(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False)
 
     async def start(self, prompt="the cat", caller=ANYONE, **options):
         return await self.pipeline.start(generate_request(prompt, options), caller)
@@ -128,16 +140,11 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
 
 
 class Deployment:
-    def __init__(self, folder):
-        self.files = open_model(str(write_text_files(folder)))
+    def __init__(self, folder, **files):
+        self.files = open_model(str(write_text_files(folder, **files)))
         self.identity = read_identity(self.files, "model")
-        self.schedulers, self.replicas, self._tasks, self._servers, self._clients = (
-            [],
-            [],
-            [],
-            [],
-            [],
-        )
+        self.schedulers, self.replicas = [], []
+        self._tasks, self._servers, self._clients, self._http_doors = [], [], [], []
 
     scheduler = property(lambda self: self.schedulers[0])
     replica = property(lambda self: self.replicas[0])
@@ -168,7 +175,7 @@ class Deployment:
         await until(welcomed.is_set)
         return task.cancel
 
-    async def add_replica(self, ready=True, **settings):
+    async def add_replica(self, ready=True, http=False, **settings):
         addresses = tuple(scheduler.address for scheduler in self.schedulers)
         defaults = {"served_model_name": ("model",), "grpc_port": 0, "scheduler": addresses}
         replica = Replica(self.files, TokenizerSettings(**defaults | settings))
@@ -176,6 +183,9 @@ class Deployment:
         self._servers.append(replica.server)
         await replica.server.start()
         self._tasks.append(asyncio.create_task(replica.pipeline.run()))
+        if http:
+            door = serve_http(replica.pipeline, replica.http_socket, replica.close_http)
+            self._http_doors.append(asyncio.create_task(door))
         if ready:
             wanted = len(settings.get("scheduler", addresses))
             await until(lambda: len(replica.pipeline.status().schedulers) == wanted)
@@ -190,7 +200,15 @@ class Deployment:
     async def close(self):
         for client in self._clients:
             await client.close()
-        for task in reversed(self._tasks):
+        for replica in self.replicas:
+            if "http" in vars(replica):
+                await replica.http.aclose()
+            replica.close_http.set()
+        if self._http_doors:
+            await asyncio.wait(self._http_doors, timeout=5)
+        for replica in self.replicas:
+            replica.http_socket.close()
+        for task in [*self._http_doors, *reversed(self._tasks)]:
             await _cancel(task)
         for server in self._servers:
             await server.stop(None)
@@ -203,8 +221,8 @@ async def _cancel(task):
 
 
 @asynccontextmanager
-async def deploy(folder):
-    deployment = Deployment(folder)
+async def deploy(folder, **files):
+    deployment = Deployment(folder, **files)
     try:
         yield deployment
     finally:

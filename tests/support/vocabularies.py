@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 from tokenizers import (
+    AddedToken,
     Tokenizer,
     decoders,
     models,
@@ -68,10 +69,17 @@ BYTE_LEVEL = Vocabulary(byte_level_json(), CONFIG)
 SENTENCEPIECE = Vocabulary(sentencepiece_json(), CONFIG)
 
 
-def write_text_files(folder, generation=None, config=None):
+def with_tokens(tokenizer_json, special=(), plain=()):
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in plain])
+    return tokenizer.to_str()
+
+
+def write_text_files(folder, generation=None, config=None, tokenizer_json=None):
     """All that the tokenizer service reads of a model."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "tokenizer.json").write_text(byte_level_json(), encoding="utf-8")
+    (folder / "tokenizer.json").write_text(tokenizer_json or byte_level_json(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(CONFIG))
     (folder / "config.json").write_text(json.dumps(config or {"eos_token_id": END_OF_TURN}))
     (folder / "generation_config.json").write_text(json.dumps(generation or {}))

@@ -4,16 +4,17 @@ The grammar holds the whole turn: any reasoning, which may say anything, and the
 model that skips its reasoning, or tries to stop inside it, still ends with a valid answer.
 """
 
-import hashlib
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from steady_common.errors import RequestError
+from steady_tokenizer.chat.control_tokens import any_of
 from steady_tokenizer.chat.json_text import read_json, read_object
-from steady_tokenizer.grammar_trial import TOO_COMPLEX, GrammarTrials
+from steady_tokenizer.grammar_trial import TOO_COMPLEX
 from steady_tokenizer.parsers.turn import Phase, Tags, ToolFormat, Turn, forces_call
 from steady_tokenizer.vocabulary import Vocabulary
 from steadyserve.v1.generation_pb2 import Constraint, Tool
@@ -22,23 +23,20 @@ MAX_CONSTRAINT_BYTES = 256 << 10
 
 _PARAM = "response_format"
 _ANY_TEXT = "/(?s:.*)/"
-_REMEMBERED_GRAMMARS = 4096
 # Unbounded white space would let a model pad an answer until its budget ends.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
 
 
 class Grammars:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, fault_of: Callable[[str], str]) -> None:
+        self._fault_of = fault_of
         # llguidance lets no text match these tokens: a grammar has to name them by id.
         self._opaque_ids = {
             token.content: token_id
             for token_id, token in vocabulary.tokenizer.get_added_tokens_decoder().items()
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
-        longest_first = sorted(self._opaque_ids, key=len, reverse=True)
-        self._opaque = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._trials = GrammarTrials(vocabulary.size)
-        self._passed: set[bytes] = set()
+        self._opaque = re.compile(f"({any_of(self._opaque_ids)})")
 
     def build(self, constraint: Constraint, turn: Turn | None = None) -> str:
         """A grammar that is known to compile, or "" if the output is free."""
@@ -140,20 +138,7 @@ class Grammars:
         )
 
     def _fault(self, rules: dict[str, str]) -> str:
-        grammar = _lark(rules)
-        digest = hashlib.sha256(grammar.encode()).digest()
-        if digest in self._passed:
-            return ""
-        if fault := self._trials.fault(grammar):
-            if fault.startswith("NoExtension"):
-                return "no text satisfies it"
-            # Leave out the places in a grammar that the caller never saw.
-            words = re.split(r"\n +\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", fault))[0].split()
-            return " ".join(word[:100] for word in words if word != "<non-verbose/>")[:500]
-        if len(self._passed) >= _REMEMBERED_GRAMMARS:
-            self._passed.clear()
-        self._passed.add(digest)
-        return ""
+        return self._fault_of(_lark(rules))
 
     def _blame(self, rules: dict[str, str], fault: str) -> RequestError:
         """Names the tool whose schema is at fault, if one is."""

@@ -189,7 +189,7 @@ class Generation:
             self.fail(RequestError(message, Status.DEADLINE, code="no_progress"))
 
     def _drop(self) -> None:
-        error = RequestError("the stream was left unread", Status.DEADLINE, code="slow_reader")
+        error = slow_reader()
         self.fail(error)
         self._error = error  # even if it had ended well, the rest is not delivered
         self.close()
@@ -223,6 +223,10 @@ class Generation:
         self._around.recorder.save_soon(self.recording)
         self._observation.end(self._transcript, state, self._error, self._run.resubmissions)
         self._changed.set()
+
+
+def slow_reader() -> RequestError:
+    return RequestError("the stream was left unread", Status.DEADLINE, code="slow_reader")
 
 
 def other_numerics(numerics: str) -> RequestError:

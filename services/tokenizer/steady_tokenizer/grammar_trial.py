@@ -4,8 +4,10 @@ llguidance overflows its stack on a long chain of $refs, and takes minutes over 
 Here either costs one child and gives one 400.
 """
 
+import hashlib
 import json
 import queue
+import re
 import resource
 import signal
 import subprocess
@@ -21,8 +23,14 @@ MAX_CPU_SECONDS = 2.0
 TOO_COMPLEX = "it is too complex: it refers too deeply, or takes too long to compile"
 
 _STACK_BYTES = 2 << 20  # a quarter of what a worker's threads have
+_MEMORY_BYTES = 1 << 30
 _IDLE_CHILDREN = 2
+_REMEMBERED_GRAMMARS = 4096
 _KILLED_BY_GRAMMAR = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
+
+
+class Untried(Exception):
+    """Only a trial can tell."""
 
 
 class GrammarTrials:
@@ -31,9 +39,24 @@ class GrammarTrials:
     def __init__(self, vocab_size: int) -> None:
         self._command = [sys.executable, "-P", "-m", __name__, str(vocab_size)]
         self._idle: queue.Queue[subprocess.Popen[bytes]] = queue.Queue(_IDLE_CHILDREN)
+        self._faults: dict[bytes, str] = {}
+
+    def known_fault(self, grammar: str) -> str:
+        if (fault := self._faults.get(_digest(grammar))) is None:
+            raise Untried
+        return fault
 
     def fault(self, grammar: str) -> str:
         """Why the grammar cannot be used, or "". It blocks, and any thread may call it."""
+        with suppress(Untried):
+            return self.known_fault(grammar)
+        fault = _in_callers_terms(self._try(grammar))
+        if len(self._faults) >= _REMEMBERED_GRAMMARS:
+            self._faults.clear()
+        self._faults[_digest(grammar)] = fault
+        return fault
+
+    def _try(self, grammar: str) -> str:
         child = self._take_child()
         requests, replies = cast(IO[bytes], child.stdin), cast(IO[bytes], child.stdout)
         with suppress(BrokenPipeError):
@@ -55,7 +78,22 @@ class GrammarTrials:
             while (child := self._idle.get_nowait()).poll() is not None:
                 child.communicate()
             return child
-        return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        # What a child prints as it dies could quote the caller's schema.
+        return subprocess.Popen(
+            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+
+
+def _digest(grammar: str) -> bytes:
+    return hashlib.sha256(grammar.encode()).digest()
+
+
+def _in_callers_terms(fault: str) -> str:
+    """Without the places in a grammar that the caller never saw."""
+    if fault.startswith("NoExtension"):
+        return "no text satisfies it"
+    words = re.split(r"\n +\d+ \|", re.sub(r"^at \d+\(\d+\): ", "", fault))[0].split()
+    return " ".join(word[:100] for word in words if word != "<non-verbose/>")[:500]
 
 
 def _byte_tokenizer(size: int) -> LLTokenizer:
@@ -72,6 +110,8 @@ def _byte_tokenizer(size: int) -> LLTokenizer:
 def _answer_trials() -> None:
     tokenizer = _byte_tokenizer(int(sys.argv[1]))
     limits = LLParserLimits(verbose_errors=False)
+    with suppress(ValueError, OSError):  # macOS has no such limit
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
         matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)

@@ -5,8 +5,10 @@ import contextlib
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
+import sys
 import time
 
 import uvloop
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 5.0
 _STUCK_SECONDS = 60.0
+_GIL_TURN_SECONDS = 0.001  # what each write to a stream waits while a thread renders a prompt
+_OPEN_FILES = 1 << 16
 _LAST_WORDS_SECONDS = 2.0  # for the doors to deliver the errors that end a drain
 
 
@@ -51,6 +55,8 @@ def run(settings: TokenizerSettings) -> int:
     if not settings.model:
         raise StartupError("name a model: a Hugging Face name or a folder")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # prompts have threads of our own
+    sys.setswitchinterval(_GIL_TURN_SECONDS)
+    _allow_many_connections()
     telemetry.start_tracing("tokenizer")
     life = _Life()
     with contextlib.ExitStack() as stack:
@@ -93,6 +99,15 @@ async def _serve(pipeline: Pipeline, http_socket: socket.socket, life: _Life) ->
         )
         for task in (http_door, *background):
             task.cancel()
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit, 1,024 files, is far below --max-open-requests."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

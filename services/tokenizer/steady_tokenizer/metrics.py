@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.metrics import CallbackOptions, Histogram, Observation
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
@@ -23,6 +23,21 @@ _FIRST_TOKEN_BUCKETS = (
 )
 _EACH_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5)
 
+_MEANINGS = {
+    "gen_ai.server.request.duration": "Time from a request's arrival to its end.",
+    "gen_ai.server.time_to_first_token": "Time to the first token of a request that finished.",
+    "gen_ai.server.time_per_output_token": "Mean time for each later token of such a request.",
+    "steady.requests": "Requests that have ended, by outcome.",
+    "steady.resubmissions": "Times that a request was handed to a scheduler again.",
+    "steady.sequences.waiting": "Sequences that wait for a worker.",
+    "steady.sequences.running": "Sequences on a worker.",
+    "steady.workers": "Workers that take work.",
+    "steady.kv.blocks": "KV blocks of all workers.",
+    "steady.kv.blocks_used": "KV blocks that sequences hold.",
+    "steady.requests.open": "Requests that this replica holds.",
+    "steady.ready": "1 if tokens can be produced now.",
+    "steady.store.reachable": "1 if the request store answers.",
+}
 _SCHEDULER_GAUGES: dict[str, Callable[[SchedulerStatus], float]] = {
     "steady.sequences.waiting": lambda status: status.waiting,
     "steady.sequences.running": lambda status: status.running,
@@ -45,32 +60,33 @@ class Metrics:
         )
         self._meter = meter = self._provider.get_meter("steadyserve")
 
-        histogram = partial(meter.create_histogram, unit="s")
-        self.duration = histogram(
-            "gen_ai.server.request.duration",
-            explicit_bucket_boundaries_advisory=_DURATION_BUCKETS,
+        def histogram(name: str, buckets: Sequence[float]) -> Histogram:
+            return meter.create_histogram(
+                name, "s", _MEANINGS[name], explicit_bucket_boundaries_advisory=buckets
+            )
+
+        self.duration = histogram("gen_ai.server.request.duration", _DURATION_BUCKETS)
+        self.first_token = histogram("gen_ai.server.time_to_first_token", _FIRST_TOKEN_BUCKETS)
+        self.each_token = histogram("gen_ai.server.time_per_output_token", _EACH_TOKEN_BUCKETS)
+        self.requests, self.resubmissions = (
+            meter.create_counter(name, description=_MEANINGS[name])
+            for name in ("steady.requests", "steady.resubmissions")
         )
-        self.first_token = histogram(
-            "gen_ai.server.time_to_first_token",
-            explicit_bucket_boundaries_advisory=_FIRST_TOKEN_BUCKETS,
-        )
-        self.each_token = histogram(
-            "gen_ai.server.time_per_output_token",
-            explicit_bucket_boundaries_advisory=_EACH_TOKEN_BUCKETS,
-        )
-        self.requests = meter.create_counter("steady.requests")
-        self.resubmissions = meter.create_counter("steady.resubmissions")
         self.resubmissions.add(0)
 
         for name, read in _SCHEDULER_GAUGES.items():
-            meter.create_observable_gauge(name, [partial(self._of_each_scheduler, read)])
+            meter.create_observable_gauge(
+                name, [partial(self._of_each_scheduler, read)], description=_MEANINGS[name]
+            )
         own_gauges: dict[str, Callable[[], int]] = {
             "steady.requests.open": open_requests,
             "steady.ready": lambda: int(status().ready),
             "steady.store.reachable": lambda: int("unreachable" not in status().store),
         }
         for name, value in own_gauges.items():
-            meter.create_observable_gauge(name, [partial(_single, value)])
+            meter.create_observable_gauge(
+                name, [partial(_single, value)], description=_MEANINGS[name]
+            )
 
     def adopt_counters(self, status: SchedulerStatus) -> None:
         """A scheduler names its own counters, so a new one needs no change here."""
@@ -78,7 +94,9 @@ class Metrics:
             self._counter_names.add(name)
             read = partial(_counter_of, name)
             self._meter.create_observable_counter(
-                f"steady.{name}", [partial(self._of_each_scheduler, read)]
+                f"steady.{name}",
+                [partial(self._of_each_scheduler, read)],
+                description=f"A scheduler's count of {name.replace('_', ' ')}.",
             )
 
     def text(self) -> bytes:

@@ -6,6 +6,7 @@ a record (`store`) before its first byte. Then it is a `Generation`, which the d
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterator
 
 from steady_common.errors import RequestError, Status
@@ -38,6 +39,7 @@ class Pipeline:
         self.authenticate = ApiKeys(settings.api_key).authenticate
         self._preparer = Preparer(files, settings)
         self.vocabulary = self._preparer.vocabulary
+        self.off_loop = self._preparer.off_loop
         self._model = self._preparer.model
         self._pool = SchedulerPool(settings, self._preparer.identity)
         self._recorder = Recorder(_open_store(settings))
@@ -63,16 +65,21 @@ class Pipeline:
         finally:
             await self._recorder.flush_all()
 
-    async def start(self, request: api.GenerateRequest, caller: Caller) -> Generation:
+    async def start(
+        self, request: api.GenerateRequest, caller: Caller, batch_size: int = 1
+    ) -> Generation:
         """Whatever would refuse the request is raised here, before any byte is sent."""
         operation = "chat" if request.HasField("chat") else "text_completion"
         with self._entering(operation, request.ByteSize(), caller) as observation:
             self._preparer.check(request)
-            if request.idempotency_key and (
-                found := await self._repeat(request, caller, observation)
-            ):
-                return found
-            header = await self._preparer.header(request, caller.owner, await self._context())
+            as_sent = b""
+            if request.idempotency_key:
+                as_sent = preparation.request_hash(request, batch_size)
+                if found := await self._repeat(request, as_sent, caller, observation):
+                    return found
+            context, now = await self._context(), int(time.time())
+            header = await self._preparer.header(request, caller.owner, context, now)
+            header.request_hash = as_sent
             generation = self._new_generation(header, _NOTHING, caller, observation)
             with _closed_on_error(generation):
                 generation.begin()
@@ -82,7 +89,7 @@ class Pipeline:
                 return generation
             generation.close()  # another replica was first, or the store has gone
         with self._entering(operation, 0, caller) as observation:
-            if found := await self._repeat(request, caller, observation):
+            if found := await self._repeat(request, as_sent, caller, observation):
                 return found
             raise stored_requests.store_unavailable()
 
@@ -134,13 +141,11 @@ class Pipeline:
 
     async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
         self._model.name_for(request.model)
-        add_start = request.add_special_tokens or not request.HasField("add_special_tokens")
-        size = check_size(request.ByteSize())
+        size = check_size(request.ByteSize(), limits.MAX_TOKENIZE_BYTES)
         with self._open.entering(size):
-            ids = await self._preparer.off_loop(
-                size, lambda: self._preparer.encode(request, add_start)
+            return await self.off_loop(
+                size, lambda: api.TokenizeResponse(token_ids=self._preparer.tokenize(request))
             )
-        return api.TokenizeResponse(token_ids=ids)
 
     async def detokenize(self, request: api.DetokenizeRequest) -> api.DetokenizeResponse:
         self._model.name_for(request.model)
@@ -154,7 +159,7 @@ class Pipeline:
 
         size = request.ByteSize()
         with self._open.entering(size):
-            return api.DetokenizeResponse(text=await self._preparer.off_loop(size, decode))
+            return api.DetokenizeResponse(text=await self.off_loop(size, decode))
 
     def model_info(self, model: str = "") -> api.GetModelInfoResponse:
         """What only a worker knows is empty until one has joined."""
@@ -208,9 +213,7 @@ class Pipeline:
 
     async def _transcript(self, record: Record, reader_has: api.ResumeStreamRequest) -> Transcript:
         size = sum(batch.ByteSize() for batch in record.batches)
-        return await self._preparer.off_loop(
-            size, lambda: self._preparer.transcript(record, reader_has)
-        )
+        return await self.off_loop(size, lambda: self._preparer.transcript(record, reader_has))
 
     def _new_generation(
         self,
@@ -231,13 +234,13 @@ class Pipeline:
         await self._recorder.flush()
 
     async def _repeat(
-        self, request: api.GenerateRequest, caller: Caller, observation: Observation
+        self, request: api.GenerateRequest, as_sent: bytes, caller: Caller, observation: Observation
     ) -> Generation | None:
         """The answer that this idempotency key already has, if any."""
         key = record_key(caller.owner, preparation.keyed_id(caller.owner, request.idempotency_key))
         if (record := await self._stored.read(key)) is None:
             return None
-        if record.header.request_hash != preparation.request_hash(request):
+        if record.header.request_hash != as_sent:
             raise RequestError(
                 "this idempotency key was used for a request with other content",
                 Status.CONFLICT,
@@ -287,11 +290,12 @@ class Pipeline:
         self._preparer.check(first)
         as_sent = preparation.request_hash(first)
         first.sampling.seed = request.info.seed
-        header = await self._preparer.header(first, caller.owner, await self._context())
+        context = await self._context()
+        header = await self._preparer.header(first, caller.owner, context, request.info.created)
         stored_requests.check_offsets(request, header)
         header.request_hash = as_sent
         header.info.id = request_id_of(request.id)
-        header.info.numerics, header.info.created = request.info.numerics, request.info.created
+        header.info.numerics = request.info.numerics
         generation = self._new_generation(header, request, caller, observation)
         with _closed_on_error(generation):
             generation.begin(admitted_before=True)

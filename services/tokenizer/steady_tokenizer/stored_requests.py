@@ -59,7 +59,8 @@ def check_offsets(reader_has: ResumeStreamRequest, header: RecordHeader) -> None
             f"{header.parameters.max_tokens} tokens; the offsets do not fit that",
             param="offsets",
         )
-    if max(reader_has.finished_choices, default=0) >= header.choices:
+    finished = reader_has.finished_choices
+    if len(finished) > header.choices or max(finished, default=0) >= header.choices:
         raise RequestError(f"the request has {header.choices} choices", param="finished_choices")
     if reader_has.prompt_logprobs_offset > len(header.prompt_ids):
         raise RequestError(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from steady_common.errors import RequestError, StartupError
 from steady_common.model_files import ModelFiles
@@ -23,6 +23,7 @@ class Vocabulary:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.config = config or {}
+        _follow_config(self.tokenizer, self.config)
 
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_tokens = {token.content: i for i, token in added.items() if token.special}
@@ -30,7 +31,9 @@ class Vocabulary:
 
         steps = list(_decoder_steps(self.tokenizer))
         # SentencePiece puts a space before a text, which its decoder takes off again.
-        self.strips_first_space = any(map(_strips_first_space, steps))
+        self.strips_first_space = any(map(_strips_first_space, steps)) and (
+            self.config.get("add_prefix_space") is not False
+        )
         pieces = self.tokenizer.get_vocab(with_added_tokens=True)
         self.size = max(pieces.values(), default=-1) + 1
         self.token_bytes = [b""] * self.size
@@ -52,10 +55,8 @@ class Vocabulary:
 
     def named_id(self, name: str) -> int | None:
         """The id of the config's "bos_token", "eos_token" and the like."""
-        token = self.config.get(name)
-        if isinstance(token, dict):
-            token = token.get("content")
-        return self.tokenizer.token_to_id(token) if isinstance(token, str) else None
+        spelling = spelling_of(self.config.get(name))
+        return None if spelling is None else self.tokenizer.token_to_id(spelling)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Takes the text as written, control tokens included. It never doubles a start token."""
@@ -85,6 +86,29 @@ class Vocabulary:
             raise RequestError(
                 f"{param} holds the token id {bad}; ids run from 0 to {self.size - 1}", param=param
             )
+
+
+def spelling_of(token: Any) -> str | None:
+    """A config names a token by a string, or by an object that holds one."""
+    spelling = token.get("content") if isinstance(token, dict) else token
+    return spelling if isinstance(spelling, str) else None
+
+
+def _follow_config(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """Where tokenizer_config.json overrules tokenizer.json in transformers, it does here."""
+    added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    for name in ("bos_token", "eos_token"):
+        spelling = spelling_of(config.get(name))
+        if spelling and spelling not in added and tokenizer.token_to_id(spelling) is not None:
+            tokenizer.add_special_tokens([AddedToken(spelling, special=True, normalized=False)])
+    # The class decides whether text after a control token gets a space before it.
+    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if is_llama and getattr(tokenizer.model, "byte_fallback", False):
+        scheme = "always" if config.get("legacy") else "first"
+        if config.get("add_prefix_space") is False:
+            scheme = "never"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
 
 
 def _decoder_steps(tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:

@@ -19,7 +19,9 @@ def make(reader_has=None, text=None, choices=1, prompt=(5, 6, 7), **parameters):
         parameters={"max_tokens": 10_000, "stop_ids": [END]} | parameters,
         text=text,
     )
-    return Transcript(header, BYTE_LEVEL, lambda _: None, ResumeStreamRequest(**reader_has or {}))
+    return Transcript(
+        header, BYTE_LEVEL, [None] * header.choices, ResumeStreamRequest(**reader_has or {})
+    )
 
 
 def take_all(transcript):

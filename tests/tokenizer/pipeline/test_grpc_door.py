@@ -94,6 +94,15 @@ async def test_text_that_is_not_unicode_is_an_invalid_argument(deployment):
     assert error.code() is Code.INVALID_ARGUMENT
 
 
+async def test_a_field_from_a_newer_client_is_refused_and_not_ignored(deployment):
+    replica = await deployment.start()
+    field_99_of_sampling = b"\x2a\x03\x98\x06\x01"
+    sent = api.GenerateRequest(text="a").SerializeToString() + field_99_of_sampling
+    async with grpc.aio.insecure_channel(replica.address) as channel:
+        error = await failure(channel.unary_unary(f"/{SERVICE.full_name}/Generate")(sent))
+    assert (error.code(), "does not know" in error.details()) == (Code.INVALID_ARGUMENT, True)
+
+
 async def test_a_deadline_or_a_hang_up_frees_the_request(deployment):
     scheduler = await deployment.add_scripted_scheduler()
     replica = await deployment.add_replica()
@@ -121,7 +130,11 @@ async def test_a_client_that_stops_reading_loses_its_call(deployment):
             while await call.read() is not grpc.aio.EOF:
                 pass
 
-        await failure(asyncio.wait_for(read_on(), 30))
+        error = await failure(asyncio.wait_for(read_on(), 30))
+        assert (error.code(), error.details()) == (
+            Code.DEADLINE_EXCEEDED,
+            "the stream was left unread",
+        )
 
 
 async def test_every_call_needs_the_key_but_health_and_reflection(deployment):
@@ -176,7 +189,7 @@ async def test_tls(deployment, tmp_path):
     await deployment.start(tls_cert=cert, tls_key=key)
     assert (await deployment.client(tls=cert).generate("a", max_tokens=1)).choices
     assert (await failure(deployment.client(retry_seconds=0).status())).code is Code.UNAVAILABLE
-    with pytest.raises(StartupError, match="matching PEM pair"):
+    with pytest.raises(StartupError, match="--tls-cert"):
         await deployment.add_replica(tls_cert=key, tls_key=cert)
 
 

@@ -156,7 +156,7 @@ async def test_offsets_that_do_not_fit_are_refused(deployment):
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 async def test_serving_goes_on_without_redis_but_for_keyed_requests(pair, redis, fault):
-    first, second = pair
+    first = pair[0]
     running = asyncio.create_task((await first.start(**LONG)).whole())
     getattr(redis, fault)()
     assert (await first.generate(**SHORT)).usage.completion_tokens == 20

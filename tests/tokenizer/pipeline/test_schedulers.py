@@ -28,7 +28,7 @@ async def test_a_stream_goes_on_through_a_schedulers_restart(deployment):
     scheduler = await deployment.add_scheduler(scheduler_port=port)
     await deployment.add_worker(scheduler, 0.002)
     replica = await deployment.add_replica()
-    options = LONG | {"prompt_logprobs": 1, "max_tokens": 3000}
+    options = LONG | {"prompt_logprobs": 1, "max_tokens": 600}
     with await replica.start(**options) as generation:
         pieces = await read_tokens(generation, 10)
         await scheduler.kill()
@@ -195,7 +195,7 @@ async def test_with_no_scheduler_a_request_waits_and_then_fails(deployment):
 
 
 async def test_a_replica_of_another_model_says_why_it_is_turned_away(deployment):
-    await deployment.add_worker(await deployment.add_scheduler())
+    await deployment.start()
     replica = await deployment.add_replica(False, served_model_name=("other",), scheduler_wait=0.05)
 
     async def says_why():

@@ -28,10 +28,17 @@ def preparer(tmp_path_factory):
 async def prepare(preparer, prompt="the cat", context=CONTEXT, **options):
     request = generate_request(prompt, options)
     preparer.check(request)
-    return await preparer.header(request, "", context)
+    return await preparer.header(request, "", context, created=0)
 
 
-FLOATS = ["temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"]
+FLOATS = [
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+]
 REFUSED = [
     *((name, value) for name in FLOATS for value in (math.nan, math.inf, -math.inf, 1e300)),
     ("temperature", 2.1),

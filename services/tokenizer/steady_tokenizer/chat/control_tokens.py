@@ -8,6 +8,9 @@ is encoded as text, however the template cut, joined or rewrote the strings that
 import re
 import secrets
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -23,8 +26,16 @@ def unmarked(text: str) -> str:
     return text.replace(MARK, "").replace(ROLE_MARK, "")
 
 
-def _any_of(spellings: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+def any_of(spellings: Iterable[str]) -> str:
+    """A pattern for the longest that matches. It is a trie: a search holds the GIL, and among a
+    thousand plain alternatives it would take a minute over a text made of their first letter."""
+    ordered = sorted(set(spellings))
+    if len(ordered) < 2:
+        return re.escape(ordered[0]) if ordered else "(?!)"
+    shared = commonprefix(ordered)  # noqa: RUF071
+    rests = [spelling[len(shared) :] for spelling in ordered]
+    branches = [any_of(group) for _, group in groupby(filter(None, rests), itemgetter(0))]
+    return f"{re.escape(shared)}(?:{'|'.join(branches)}){'' if rests[0] else '?'}"
 
 
 class ControlTokens:
@@ -42,12 +53,12 @@ class ControlTokens:
         of_roles = {
             spelling: spelling[: found.start()]
             for spelling in self._id_of
-            if (found := re.search(f"(?<=.)({_any_of(ROLES)})", spelling, re.IGNORECASE))
+            if (found := re.search(f"(?<=.)({any_of(ROLES)})", spelling, re.IGNORECASE))
         }
-        self._spelling = re.compile(_any_of(self._id_of))
-        self._before_role = re.compile(f"({_any_of(set(of_roles.values()))})\\Z")
+        self._spelling = re.compile(any_of(self._id_of))
+        self._before_role = re.compile(f"({any_of(set(of_roles.values()))})\\Z")
         self._marked = re.compile(
-            f"(?:{MARK}|{ROLE_MARK}(?={_any_of(of_roles)}))({self._spelling.pattern})"
+            f"(?:{MARK}|{ROLE_MARK}(?={any_of(of_roles)}))({self._spelling.pattern})"
         )
 
         # The same tokenizer, but for control tokens under names that nobody can guess.

@@ -25,6 +25,7 @@ class Habits:
 
     knows_developer: bool = False
     arguments_as_text: bool = False
+    null_beside_calls: bool = False  # it writes a turn's calls only if its content is None
     short_call_ids: bool = False
 
 
@@ -118,6 +119,8 @@ def _message(message: ChatMessage, param: str, habits: Habits) -> dict[str, Any]
     if message.tool_call_id:
         turn["tool_call_id"] = _call_id(message.tool_call_id, habits)
     if message.tool_calls:
+        if habits.null_beside_calls:
+            turn["content"] = message.content or None
         turn["tool_calls"] = [
             _call(call, f"{param}.tool_calls[{index}].function.arguments", habits)
             for index, call in enumerate(message.tool_calls)

@@ -6,9 +6,10 @@ from itertools import takewhile
 
 from steady_common.errors import RequestError
 from steady_common.model_files import ModelFiles
-from steady_tokenizer.chat.control_tokens import ControlTokens, unmarked
+from steady_tokenizer.chat.control_tokens import ControlTokens
 from steady_tokenizer.chat.template import ChatTemplate, find_templates
 from steady_tokenizer.constraints import Grammars
+from steady_tokenizer.grammar_trial import GrammarTrials
 from steady_tokenizer.parsers.formats import HERMES, choose_reasoning, choose_tool_format
 from steady_tokenizer.parsers.output import OutputParser
 from steady_tokenizer.parsers.turn import Phase, Turn, forces_call
@@ -33,7 +34,9 @@ class ChatFormat:
     ) -> None:
         self._vocabulary = vocabulary
         self._controls = ControlTokens(vocabulary.tokenizer)
-        self._grammars = Grammars(vocabulary)
+        trials = GrammarTrials(vocabulary.size)
+        self._grammars = Grammars(vocabulary, trials.fault)
+        self._tried_grammars = Grammars(vocabulary, trials.known_fault)
         sources = "".join(templates.values())
         self.tool_format = choose_tool_format(tool_call_parser, sources)
         self.reasoning = choose_reasoning(reasoning_parser, sources)
@@ -56,27 +59,8 @@ class ChatFormat:
         templates = find_templates(files, vocabulary.config, settings.chat_template)
         return cls(vocabulary, templates, settings.tool_call_parser, settings.reasoning_parser)
 
-    def render(self, chat: Chat) -> str:
-        return unmarked(self._render(chat))
-
-    def encode(self, chat: Chat) -> list[int]:
-        return self._controls.encode(self._render(chat))
-
-    def grammar(self, constraint: Constraint, chat: Chat | None, prompt_ids: Sequence[int]) -> str:
-        """What the worker must hold the output to, or "". It refuses what cannot be honoured."""
-        if chat is None:
-            return self._grammars.build(constraint)
-        return self._grammars.build(constraint, self._turn(chat, prompt_ids))
-
-    def parser(self, chat: Chat, prompt_ids: Sequence[int], call_seed: str) -> OutputParser | None:
-        """A parser for one choice, or None if its output is plain text. It reads no message."""
-        turn = self._turn(chat, prompt_ids)
-        if turn.tool_format is None and turn.phase is Phase.OVER:
-            return None
-        # The prompt's length is in the seed, so a conversation with a fixed seed repeats no id.
-        return OutputParser(turn, f"{call_seed}:{len(prompt_ids)}")
-
-    def _render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, now: float) -> str:
+        """The prompt, with a mark before each control token."""
         if not self.has_template:
             raise RequestError(
                 "this model has no chat template: send a plain prompt, or start the server with "
@@ -84,7 +68,30 @@ class ChatFormat:
                 param="messages",
             )
         for_tools = self._templates.get("tool_use") if chat.tools else None
-        return (for_tools or self._templates["default"]).render(chat)
+        return (for_tools or self._templates["default"]).render(chat, now)
+
+    def encode(self, rendered: str) -> list[int]:
+        return self._controls.encode(rendered)
+
+    def grammar(
+        self, constraint: Constraint, chat: Chat | None, prompt_ids: Sequence[int], may_try: bool
+    ) -> str:
+        """What the worker must hold the output to, or "". It refuses what cannot be honoured.
+
+        Trying a new grammar can take seconds. Unless `may_try`, it raises Untried instead.
+        """
+        grammars = self._grammars if may_try else self._tried_grammars
+        return grammars.build(constraint, None if chat is None else self._turn(chat, prompt_ids))
+
+    def parsers(
+        self, chat: Chat, prompt_ids: Sequence[int], seed: int, count: int
+    ) -> list[OutputParser | None]:
+        """One for each choice; None if its output is plain text. It reads no message."""
+        turn = self._turn(chat, prompt_ids)
+        if turn.tool_format is None and turn.phase is Phase.OVER:
+            return [None] * count
+        # The prompt's length is in the seed, so a conversation with a fixed seed repeats no id.
+        return [OutputParser(turn, f"{seed}:{index}:{len(prompt_ids)}") for index in range(count)]
 
     def _turn(self, chat: Chat, prompt_ids: Sequence[int]) -> Turn:
         tool_format = None

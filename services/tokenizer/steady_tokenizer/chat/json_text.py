@@ -9,13 +9,21 @@ from steady_common.errors import RequestError
 
 MAX_NESTING = 64
 
+_LONG_CHARS = 64 << 10
+_PLAIN = json.JSONDecoder()
+_YIELDING = json.JSONDecoder(
+    object_hook=lambda value: value,
+    parse_int=lambda digits: int(digits),
+    parse_float=lambda digits: float(digits),
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_json(text: str, param: str | None) -> Any:
     """A value of valid Unicode and finite numbers. With no `param`, the text is a whole body."""
     try:
-        value = json.loads(text)
+        # The parser is C, and lets other threads run only while it calls back into Python.
+        value = (_YIELDING if len(text) > _LONG_CHARS else _PLAIN).decode(text)
     except RecursionError:
         raise _refusal(param, f"is nested more than {MAX_NESTING} levels deep") from None
     except ValueError as error:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -157,6 +156,4 @@ _ENVIRONMENT = _Environment(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
 )
 _ENVIRONMENT.filters.update(tojson=_to_json, charge=_charge)
-_ENVIRONMENT.globals.update(
-    raise_exception=_fail, strftime_now=lambda pattern: datetime.now().strftime(pattern)
-)
+_ENVIRONMENT.globals.update(raise_exception=_fail)

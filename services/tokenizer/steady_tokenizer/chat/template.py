@@ -3,6 +3,8 @@
 import os
 import re
 from dataclasses import replace
+from datetime import datetime
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from steady_common.model_files import ModelFiles, read_text
 from steady_tokenizer.chat.control_tokens import ControlTokens, unmarked
 from steady_tokenizer.chat.conversation import Habits, template_variables
 from steady_tokenizer.chat.sandbox import Template
+from steady_tokenizer.vocabulary import spelling_of
 from steadyserve.v1.generation_pb2 import Chat, ChatMessage, Tool, ToolCall
 
 _END_OF_MESSAGE = "\udc82"  # like the marks of control tokens, it is in no caller's string
@@ -70,27 +73,25 @@ class ChatTemplate:
         self._named_tokens = {
             name: controls.mark(spelling)
             for name, token in config.items()
-            if name.endswith("_token")
-            and isinstance(
-                spelling := token.get("content") if isinstance(token, dict) else token, str
-            )
+            if name.endswith("_token") and (spelling := spelling_of(token)) is not None
         }
         self._habits = Habits(
             knows_developer=bool(re.search("[\"']developer[\"']", source)),
             short_call_ids=short_call_ids,
         )
-        if not self._writes_arguments(self._habits):
-            as_text = replace(self._habits, arguments_as_text=True)
-            if self._writes_arguments(as_text):
-                self._habits = as_text
+        variants = (
+            replace(self._habits, null_beside_calls=null, arguments_as_text=as_text)
+            for null, as_text in product((False, True), repeat=2)
+        )
+        self._habits = next(filter(self._writes_arguments, variants), self._habits)
 
-    def render(self, chat: Chat) -> str:
-        """The prompt, with a mark before each control token."""
+    def render(self, chat: Chat, now: float) -> str:
+        """The prompt, with a mark before each control token. Some templates write the date."""
         variables = template_variables(chat, self._habits)
         if not chat.continue_final_message:
-            return self._fill(variables)
-        variables["messages"][-1]["content"] += _END_OF_MESSAGE + " "
-        text, found, rest = self._fill(variables).rpartition(_END_OF_MESSAGE)
+            return self._fill(variables, now)
+        variables["messages"][-1]["content"] = f"{chat.messages[-1].content}{_END_OF_MESSAGE} "
+        text, found, rest = self._fill(variables, now).rpartition(_END_OF_MESSAGE)
         if not found:
             raise RequestError(
                 "continue_final_message is set, but the chat template leaves that message out",
@@ -100,9 +101,10 @@ class ChatTemplate:
         # A template that trimmed our space would have trimmed the message's own.
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _fill(self, variables: dict[str, Any]) -> str:
+    def _fill(self, variables: dict[str, Any], now: float) -> str:
+        clock = {"strftime_now": lambda pattern: datetime.fromtimestamp(now).strftime(pattern)}
         try:
-            return self._template.render(self._named_tokens | variables)
+            return self._template.render({**self._named_tokens, **variables, **clock})
         except Exception as error:  # a template is a program: it can raise anything
             cause = unmarked(str(error))[:500].encode(errors="replace").decode()
             raise RequestError(
@@ -112,7 +114,7 @@ class ChatTemplate:
     def _writes_arguments(self, habits: Habits) -> bool:
         """Whether a call's arguments come out, and not as Python prints a dict."""
         try:
-            text = self._fill(template_variables(_CHAT_WITH_CALL, habits))
+            text = self._fill(template_variables(_CHAT_WITH_CALL, habits), now=0)
         except RequestError:
             return False
         return "probe" in text and "'probe'" not in text

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import ssl
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from steady_common.errors import RequestError, StartupError, Status
 from steady_common.health import Probes
 from steady_tokenizer.callers import Caller
 from steady_tokenizer.doors.grpc_health import HealthService
-from steady_tokenizer.generation import Generation
+from steady_tokenizer.generation import Generation, slow_reader
 from steady_tokenizer.limits import MAX_REQUEST_BYTES
 from steady_tokenizer.pipeline import Pipeline
 from steady_tokenizer.settings import TokenizerSettings
@@ -130,20 +129,33 @@ def _guard(
 
 def _parse(request_type: type[Message], sent: bytes) -> Message:
     try:
-        return request_type.FromString(sent)
+        request = request_type.FromString(sent)
     except DecodeError as error:
         raise RequestError(
             f"the request is malformed, or its text is not UTF-8: {error}"
         ) from error
+    if request_type is api.GenerateRequest:
+        size = request.ByteSize()
+        request.DiscardUnknownFields()
+        if request.ByteSize() != size:
+            raise RequestError(
+                "the request has a field that this server does not know, and is refused so that "
+                "it is not ignored",
+                code="unsupported_parameter",
+            )
+    return request
 
 
 async def _stream(generation: Generation, response_type: Any, context: Context) -> None:
-    task = asyncio.current_task()
-    assert task is not None
-    generation.on_dropped = task.cancel
     with generation:
-        async for piece in generation:
-            await context.write(response_type(answer=piece))
+        try:
+            # A write waits for as long as the client does not read. Being dropped ends that wait.
+            async with asyncio.timeout(None) as wait:
+                generation.on_dropped = lambda: wait.reschedule(0)
+                async for piece in generation:
+                    await context.write(response_type(answer=piece))
+        except TimeoutError:
+            raise slow_reader() from None
 
 
 async def _abort(context: Context, error: RequestError) -> None:
@@ -171,14 +183,6 @@ def _credentials(settings: TokenizerSettings) -> grpc.ServerCredentials | None:
         return None
     if not (settings.tls_cert and settings.tls_key):
         raise StartupError("TLS needs both --tls-cert and --tls-key")
-    certificate = rpc.read_credential(settings.tls_cert, "--tls-cert")
-    key = rpc.read_credential(settings.tls_key, "--tls-key")
-    try:
-        # gRPC would report a bad pair as a port that cannot be bound.
-        checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        checker.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    except ssl.SSLError as error:
-        raise StartupError(
-            f"--tls-cert and --tls-key are not a matching PEM pair without a password: {error}"
-        ) from error
-    return grpc.ssl_server_credentials([(key, certificate)])
+    return grpc.ssl_server_credentials(
+        [rpc.read_key_pair(settings.tls_cert, settings.tls_key, "--tls")]
+    )

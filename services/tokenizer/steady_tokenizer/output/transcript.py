@@ -1,6 +1,6 @@
 """A request's answer so far, and the part of it that its reader has yet to take."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from steady_tokenizer.output import checks, logprobs
 from steady_tokenizer.output.choice import ChoiceWriter, Parser
@@ -19,15 +19,15 @@ class Transcript:
         self,
         header: RecordHeader,
         vocabulary: Vocabulary,
-        parser_for: Callable[[int], Parser | None],
+        parsers: Sequence[Parser | None],
         reader_has: ResumeStreamRequest,
     ) -> None:
         self.header = header
         self._vocabulary = vocabulary
         offsets = dict(enumerate(reader_has.offsets))
         self.choices = [
-            ChoiceWriter(header, vocabulary, parser_for(index), offsets.get(index, 0))
-            for index in range(header.choices)
+            ChoiceWriter(header, vocabulary, parser, offsets.get(index, 0))
+            for index, parser in enumerate(parsers)
         ]
         self._reader_finished = frozenset(reader_has.finished_choices)
         self._prompt_offset = reader_has.prompt_logprobs_offset

@@ -125,7 +125,6 @@ class _Stream:
 
 class _Calls:
     def __init__(self, turn: Turn, seed: str, reader: Reader) -> None:
-        self._tools = {tool.name: tool for tool in turn.chat.tools}
         self._schemas: dict[str, dict[str, Any]] = {}
         self._turn, self._seed, self._reader = turn, seed, reader
         self._pieces: list[tuple[int, str, list[str]]] = []  # index, name if new, arguments
@@ -134,11 +133,11 @@ class _Calls:
         self.count = 0
 
     def knows(self, name: str) -> bool:
-        return name in self._tools
+        return name in self._turn.tools
 
     def schema(self, name: str) -> dict[str, Any]:
         if name not in self._schemas:
-            text = self._tools[name].parameters_json.strip() if self.knows(name) else ""
+            text = self._turn.tools[name].parameters_json.strip() if self.knows(name) else ""
             self._schemas[name] = json.loads(text or "{}")
         return self._schemas[name]
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from steady_tokenizer.parsers.reader import Reader, Reading
-from steadyserve.v1.generation_pb2 import TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED, Chat
+from steadyserve.v1.generation_pb2 import TOOL_CHOICE_NAMED, TOOL_CHOICE_REQUIRED, Chat, Tool
 
 
 class Tags(NamedTuple):
@@ -56,6 +57,10 @@ class Turn:
     tool_format: ToolFormat | None  # None if it may call no tool
     tags: Tags | None
     phase: Phase
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.chat.tools}
 
     @property
     def one_call(self) -> bool:

@@ -2,10 +2,11 @@
 
 import json
 import re
+from itertools import islice
 from typing import Any
 
 from steady_common.errors import RequestError
-from steady_tokenizer.chat.json_text import read_json
+from steady_tokenizer.chat.json_text import MAX_NESTING, read_json
 from steady_tokenizer.parsers.json_calls import NAME, TOOL_CALL, close_tool_call, read_call_object
 from steady_tokenizer.parsers.reader import Reader, Reading, Sink
 from steady_tokenizer.parsers.turn import Calls, Tags
@@ -16,6 +17,7 @@ PARAMETER = Tags("<parameter=", "</parameter>")
 _KEY = re.compile(r"[^<>\n]*")
 # Models sometimes leave a closing tag out. A line break before a tag is not part of the value.
 _VALUE_ENDS = ("\n" + PARAMETER.open, "\n" + FUNCTION.close)
+_MAX_OPTIONS = 64  # of one parameter's schema, which is read on the event loop
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -69,23 +71,32 @@ def _read_value(reader: Reader, sink: Sink) -> Reading[None]:
     yield from reader.accept(PARAMETER.close)
 
 
-def _types(schema: Any, root: dict[str, Any], follow: bool = True) -> set[str]:
+def _types(schema: Any, root: dict[str, Any]) -> set[str]:
     """The JSON types that a schema names; none if it does not say."""
-    if not isinstance(schema, dict):
-        return set()
-    if follow and isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        return _types(target, root, follow=False)
-    named = schema.get("type")
-    types = {name for name in (named if isinstance(named, list) else [named]) if type(name) is str}
-    if isinstance(values := schema.get("enum"), list) and all(type(v) is str for v in values):
-        types.add("string")
-    for keyword in ("anyOf", "oneOf", "allOf"):
-        if isinstance(options := schema.get(keyword), list):
-            types.update(*(_types(option, root, follow) for option in options))
+    types: set[str] = set()
+    pending = [schema]
+    for option in islice(pending, _MAX_OPTIONS):  # references may form a ring
+        if not isinstance(option, dict):
+            continue
+        if isinstance(reference := option.get("$ref"), str):
+            pending.append(_referred_to(reference, root))
+        named = option.get("type")
+        names = named[:_MAX_OPTIONS] if isinstance(named, list) else [named]
+        types.update(name for name in names if type(name) is str)
+        values = option.get("enum", [option.get("const")])
+        if isinstance(values, list) and any(type(v) is str for v in values[:_MAX_OPTIONS]):
+            types.add("string")
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(options := option.get(keyword), list):
+                pending += options[:_MAX_OPTIONS]
     return types
+
+
+def _referred_to(reference: str, root: dict[str, Any]) -> Any:
+    target: Any = root
+    for step in reference.split("/", MAX_NESTING)[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
 
 
 def _as_json(text: str, types: set[str]) -> str:

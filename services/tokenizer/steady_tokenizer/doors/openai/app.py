@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from steady_common.errors import RequestError
@@ -23,7 +24,6 @@ from steady_tokenizer.doors.openai.exchange import Exchange
 from steady_tokenizer.doors.openai.spec import Spec
 from steady_tokenizer.doors.openai.writers import ChatWriter, CompletionWriter
 from steady_tokenizer.pipeline import Pipeline
-from steadyserve.v1 import inference_pb2
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -37,18 +37,20 @@ class Routes:
     async def chat_completions(self, request: Request) -> Response:
         """Answers a conversation."""
         caller = self._caller(request)
-        body = await self._bodies.read(request, requests.ChatCompletionRequest)
-        prompts = [translation.chat_request(body)]
+        body, batch = await self._bodies.read(
+            request, requests.ChatCompletionRequest, translation.chat_batch
+        )
         writer = partial(ChatWriter, body)
-        return Exchange(self._pipeline, caller, _key(request), body, prompts, writer)
+        return Exchange(self._pipeline, caller, _key(request), body, batch, writer)
 
     async def completions(self, request: Request) -> Response:
         """Goes on from a prompt, or from each of a batch."""
         caller = self._caller(request)
-        body = await self._bodies.read(request, requests.CompletionRequest)
-        prompts = translation.completion_requests(body)
+        body, batch = await self._bodies.read(
+            request, requests.CompletionRequest, translation.completion_batch
+        )
         writer = partial(CompletionWriter, body, vocabulary=self._pipeline.vocabulary)
-        return Exchange(self._pipeline, caller, _key(request), body, prompts, writer)
+        return Exchange(self._pipeline, caller, _key(request), body, batch, writer)
 
     async def models(self, request: Request) -> Response:
         """Lists the names that the model is served under."""
@@ -66,29 +68,26 @@ class Routes:
     async def tokenize(self, request: Request) -> Response:
         """Returns the ids that a prompt or a conversation becomes."""
         self._caller(request)
-        body = await self._bodies.read(request, requests.TokenizeRequest)
-        ids = (await self._pipeline.tokenize(translation.tokenize_request(body))).token_ids[:]
-        piece_of = self._pipeline.vocabulary.tokenizer.id_to_token
-        return JsonResponse(
-            responses.Tokens(
-                count=len(ids),
-                max_model_len=self._pipeline.model_info().max_context or None,
-                tokens=ids,
-                token_strs=list(map(piece_of, ids)) if body.return_token_strs else None,
-            )
+        body, asked = await self._bodies.read(
+            request, requests.TokenizeRequest, translation.tokenize_request
         )
+        ids = (await self._pipeline.tokenize(asked)).token_ids
+        piece_of = self._pipeline.vocabulary.tokenizer.id_to_token
+        tokens = responses.Tokens(
+            count=len(ids),
+            max_model_len=self._pipeline.model_info().max_context or None,
+            tokens=(token_id for token_id in ids),
+            token_strs=(piece_of(i) for i in ids) if body.return_token_strs else None,
+        )
+        return await self._pipeline.off_loop(len(ids), lambda: JsonResponse(tokens))
 
     async def detokenize(self, request: Request) -> Response:
         """Returns the text of ids."""
         self._caller(request)
-        body = await self._bodies.read(request, requests.DetokenizeRequest)
-        decoded = await self._pipeline.detokenize(
-            inference_pb2.DetokenizeRequest(
-                model=body.model,
-                token_ids=body.tokens,
-                skip_special_tokens=body.skip_special_tokens,
-            )
+        _, asked = await self._bodies.read(
+            request, requests.DetokenizeRequest, translation.detokenize_request
         )
+        decoded = await self._pipeline.detokenize(asked)
         return JsonResponse(responses.Text(prompt=decoded.text))
 
     async def health(self) -> Response:
@@ -154,6 +153,15 @@ def make_app(pipeline: Pipeline) -> FastAPI:
             operation_id=route.__name__,
             response_class=Response,
             openapi_extra=operation,
+        )
+    app.add_api_route("/health", routes.health, methods=["HEAD"], include_in_schema=False)
+    if origins := pipeline.settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-request-id", "x-should-retry"],
         )
 
     @cache

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import ExitStack, aclosing
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -18,7 +19,7 @@ from steady_tokenizer.doors.openai.errors import (
     error_response,
 )
 from steady_tokenizer.doors.openai.requests import Generating
-from steady_tokenizer.doors.openai.translation import as_spelled
+from steady_tokenizer.doors.openai.translation import Batch, as_spelled
 from steady_tokenizer.doors.openai.writers import Writer
 from steady_tokenizer.generation import Generation
 from steady_tokenizer.limits import MAX_LOGPROB_ENTRIES
@@ -27,6 +28,8 @@ from steadyserve.answers import join
 from steadyserve.v1.inference_pb2 import Answer, GenerateRequest
 
 KEEP_ALIVE_SECONDS = 10.0
+
+_INLINE_ENTRIES = 1000  # a few milliseconds of the event loop
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -46,13 +49,14 @@ class Exchange(Response):
         caller: Caller,
         idempotency_key: str,
         body: Generating,
-        requests: Iterable[GenerateRequest],
+        batch: Batch,
         new_writer: Callable[[Sequence[Generation]], Writer[Any, Any]],
     ) -> None:
         super().__init__()
         self._pipeline, self._caller, self._idempotency_key = pipeline, caller, idempotency_key
-        self._fields, self._requests, self._new_writer = body, requests, new_writer
+        self._fields, self._batch, self._new_writer = body, batch, new_writer
         self._streaming = False
+        self._entries = 0  # the most logprobs and tokens of prompts that the answer could hold
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.ensure_future(self._answer(scope, receive, send))
@@ -85,14 +89,14 @@ class Exchange(Response):
         await response(scope, receive, send)
 
     async def _start(self, open_generations: ExitStack) -> list[Generation]:
-        generations, entries = [], 0
-        for index, request in enumerate(self._requests):
+        generations, size = [], len(self._batch.prompts)
+        for index, request in enumerate(self._batch):
             if key := self._idempotency_key:
                 request.idempotency_key = f"{key}\n{index}" if index else key
-            generation = await self._pipeline.start(request, self._caller)
+            generation = await self._pipeline.start(request, self._caller, size)
             generations.append(open_generations.enter_context(generation))
-            entries += self._entries_at_most(request, len(generation.prompt_ids))
-            if entries > MAX_LOGPROB_ENTRIES:
+            self._entries += self._entries_at_most(request, len(generation.prompt_ids))
+            if self._entries > MAX_LOGPROB_ENTRIES:
                 raise RequestError(
                     f"the answer could hold more than {MAX_LOGPROB_ENTRIES} logprobs and echoed "
                     "tokens: ask for fewer prompts, choices or logprobs",
@@ -102,12 +106,13 @@ class Exchange(Response):
 
     def _entries_at_most(self, request: GenerateRequest, prompt_tokens: int) -> int:
         """The pipeline bounds one answer, but each choice repeats its prompt's part."""
-        sampling, info = request.sampling, self._pipeline.model_info()
-        entries = 0
+        sampling, entries = request.sampling, 0
         if sampling.HasField("logprobs"):
+            info = self._pipeline.model_info()
             budget = sampling if sampling.HasField("max_tokens") else info.defaults
             entries += min(budget.max_tokens, info.max_context) * (sampling.logprobs + 1)
-        if sampling.HasField("prompt_logprobs") or getattr(self._fields, "echo", None):
+        echoes = self._fields.return_token_ids or getattr(self._fields, "echo", None)
+        if echoes or sampling.HasField("prompt_logprobs"):
             entries += prompt_tokens * (sampling.prompt_logprobs + 1)
         return entries * (sampling.n or 1)
 
@@ -120,8 +125,11 @@ class Exchange(Response):
                 async for prompt, piece in merged:
                     pieces[prompt].append(piece)
             answers = list(map(join, pieces))
-        if any(a.prompt_logprobs or (a.choices and a.choices[0].logprobs) for a in answers):
-            return await asyncio.to_thread(lambda: JsonResponse(writer.whole(answers)))
+        entries = sum(writer.entries(*each) for each in enumerate(answers))
+        if entries > _INLINE_ENTRIES:
+            return await self._pipeline.off_loop(
+                entries, lambda: JsonResponse(writer.whole(answers))
+            )
         return JsonResponse(writer.whole(answers))
 
     async def _stream(
@@ -137,8 +145,13 @@ class Exchange(Response):
         try:
             async with aclosing(_merged(generations)) as pieces:
                 async for prompt, piece in pieces:
-                    if chunks := writer.chunks(prompt, piece):
-                        await send(_more(_events(chunks)))
+                    if self._entries and (size := writer.entries(prompt, piece)) > _INLINE_ENTRIES:
+                        write = partial(_piece_events, writer, prompt, piece)
+                        events = await self._pipeline.off_loop(size, write)
+                    else:
+                        events = _piece_events(writer, prompt, piece)
+                    if events:
+                        await send(_more(events))
             ending = _events(writer.last_chunks()) + b"data: [DONE]\n\n"
         except Exception as error:  # with no [DONE], even a careless client cannot take it as whole
             ending = _events([body_of(as_request_error(error))])
@@ -173,6 +186,10 @@ async def _merged(generations: list[Generation]) -> AsyncGenerator[tuple[int, An
     finally:
         for task in tasks:
             task.cancel()
+
+
+def _piece_events(writer: Writer[Any, Any], prompt: int, piece: Answer) -> bytes:
+    return _events(writer.chunks(prompt, piece))
 
 
 def _events(chunks: Iterable[object]) -> bytes:

@@ -18,10 +18,10 @@ def token_text(token: bytes) -> str:
 
 
 def for_chat(entries: Iterable[TokenLogprob]) -> responses.ChatLogprobs:
-    content: list[responses.ChatLogprob] = [
+    content: Iterable[responses.ChatLogprob] = (
         {**_with_bytes(entry), "top_logprobs": [_with_bytes(top) for top in entry.top]}
         for entry in entries
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
@@ -31,14 +31,14 @@ def for_completion(
     return {
         "tokens": [token_text(entry.token) for entry in entries],
         "token_logprobs": [_value(e) if e.HasField("logprob") else None for e in entries],
-        "top_logprobs": [_by_text(e) if e.HasField("logprob") else None for e in entries],
+        "top_logprobs": (_by_text(e) if e.HasField("logprob") else None for e in entries),
         "text_offset": offsets,
     }
 
 
 def for_prompt(entries: Iterable[TokenLogprob]) -> responses.PromptLogprobs:
     """vLLM's shape. A token that is not among the best has no rank."""
-    return [_by_id(entry) if entry.HasField("logprob") else None for entry in entries]
+    return (_by_id(entry) if entry.HasField("logprob") else None for entry in entries)
 
 
 def prompt_offsets(entries: Iterable[TokenLogprob], prompt: str) -> list[int]:

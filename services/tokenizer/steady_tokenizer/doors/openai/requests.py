@@ -182,6 +182,7 @@ class Generating(Addressed):
     use_beam_search: Literal[False] | None = None
     length_penalty: Annotated[float, Field(ge=1, le=1)] | None = None
     spaces_between_special_tokens: Literal[True] | None = None
+    return_tokens_as_token_ids: Literal[False] | None = None
     bad_words: Annotated[list[str], Field(max_length=0)] | None = None
 
     # These cannot change an answer.

@@ -1,5 +1,10 @@
-"""Every response, chunk and error. The writers are typed by these, and so is the spec."""
+"""Every response, chunk and error. The writers are typed by these, and so is the spec.
 
+An Iterable may be a generator, so that a long answer is never held whole as Python objects, and
+other threads run while it is encoded.
+"""
+
+from collections.abc import Iterable
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -41,14 +46,14 @@ class ChatLogprob(TopLogprob):
 
 
 class ChatLogprobs(TypedDict):
-    content: list[ChatLogprob]
+    content: Iterable[ChatLogprob]
     refusal: None
 
 
 class CompletionLogprobs(TypedDict):
     tokens: list[str]
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
+    top_logprobs: Iterable[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -58,7 +63,7 @@ class RankedLogprob(TypedDict):
     decoded_token: str
 
 
-PromptLogprobs = list[dict[str, RankedLogprob] | None]
+PromptLogprobs = Iterable[dict[str, RankedLogprob] | None]
 
 
 class FunctionCall(TypedDict):
@@ -119,13 +124,13 @@ class Envelope(TypedDict):
 
 
 class ChatCompletion(Envelope):
-    choices: list[ChatChoice]
+    choices: Iterable[ChatChoice]
     prompt_token_ids: NotRequired[list[int]]
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class Completion(Envelope):
-    choices: list[CompletionChoice]
+    choices: Iterable[CompletionChoice]
 
 
 class Model(TypedDict):
@@ -144,8 +149,8 @@ class ModelList(TypedDict):
 class Tokens(TypedDict):
     count: int
     max_model_len: int | None
-    tokens: list[int]
-    token_strs: list[str] | None
+    tokens: Iterable[int]
+    token_strs: Iterable[str] | None
 
 
 class Text(TypedDict):

@@ -56,7 +56,7 @@ class _Server(uvicorn.Server):
 
 
 class _Connection(HttpToolsProtocol):
-    """Drops a client that stops reading, or whose headers never end."""
+    """Drops a client that stops reading, or whose request never ends."""
 
     def __init__(self, unread_seconds: float, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -76,14 +76,13 @@ class _Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._header_bytes is not None:
             self._start_timer("headers", IDLE_SECONDS)
-            head, end, rest = data.partition(b"\r\n\r\n")
-            self._header_bytes += len(head)
-            if self._header_bytes > MAX_HEADER_BYTES:
-                self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")
-                return
+            self._header_bytes += len(data)
             # Java's client offers HTTP/2 in this way, and the parser would then skip the body.
+            head, end, rest = data.partition(b"\r\n\r\n")
             data = _UPGRADE.sub(b"", head + end) + rest
         super().data_received(data)
+        if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
         self._stop_timer("headers")
@@ -93,6 +92,11 @@ class _Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._header_bytes = 0
         super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if self._header_bytes is None and self.cycle.response_complete:
+            self._start_timer("headers", IDLE_SECONDS)  # refused early: its body may never end
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         self._start_timer("unread", self._unread_seconds)

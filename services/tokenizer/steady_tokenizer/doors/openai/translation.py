@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from steady_common.errors import RequestError
 from steady_tokenizer.doors.openai import requests
 from steady_tokenizer.doors.openai.requests import MAX_PROMPTS
+from steady_tokenizer.limits import MAX_REQUEST_BYTES
 from steadyserve.v1 import generation_pb2, inference_pb2
 from steadyserve.v1.generation_pb2 import Alternatives, Chat, ChatMessage, Constraint, Sampling
 from steadyserve.v1.inference_pb2 import GenerateRequest
@@ -17,18 +19,32 @@ _SAME_IN_SAMPLING = set(Sampling.DESCRIPTOR.fields_by_name) - _SPELLED_OTHERWISE
 _TOKEN_ID = re.compile(r"[0-9]{1,10}")
 
 
-def chat_request(body: requests.ChatCompletionRequest) -> GenerateRequest:
+@dataclass(frozen=True)
+class Batch:
+    """Requests that differ in their prompts alone. Each is made only when it is its turn."""
+
+    shared: GenerateRequest
+    prompts: list[GenerateRequest]
+
+    def __iter__(self) -> Iterator[GenerateRequest]:
+        for prompt in self.prompts:
+            request = GenerateRequest()
+            request.CopyFrom(self.shared)
+            request.MergeFrom(prompt)
+            yield request
+
+
+def chat_batch(body: requests.ChatCompletionRequest) -> Batch:
     request = _request(body)
     _fill_chat(request.chat, body)
     if body.logprobs:
         request.sampling.logprobs = body.top_logprobs or 0
     elif body.top_logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
-    return request
+    return Batch(GenerateRequest(), [request])
 
 
-def completion_requests(body: requests.CompletionRequest) -> Iterator[GenerateRequest]:
-    """One for each prompt of a batch."""
+def completion_batch(body: requests.CompletionRequest) -> Batch:
     shared = _request(body)
     if body.logprobs is not None:
         shared.sampling.logprobs = body.logprobs
@@ -41,14 +57,18 @@ def completion_requests(body: requests.CompletionRequest) -> Iterator[GenerateRe
     prompts = prompts_of(body)
     if len(prompts) > 1 and len(prompts) * max(body.n or 1, 1) > MAX_PROMPTS:
         raise RequestError(f"the prompts times n may be {MAX_PROMPTS} at most", param="prompt")
-    for prompt in prompts:
-        request = GenerateRequest()
-        request.CopyFrom(shared)
-        if isinstance(prompt, str):
-            request.text = prompt
-        else:
-            request.token_ids.CopyFrom(generation_pb2.TokenIds(ids=prompt))
-        yield request
+    if len(prompts) * shared.ByteSize() > MAX_REQUEST_BYTES:
+        raise RequestError(
+            f"the other fields, once for each prompt, may hold {MAX_REQUEST_BYTES} bytes",
+            param="prompt",
+        )
+    return Batch(shared, list(map(_with_prompt, prompts)))
+
+
+def _with_prompt(prompt: str | Iterable[int]) -> GenerateRequest:
+    if isinstance(prompt, str):
+        return GenerateRequest(text=prompt)
+    return GenerateRequest(token_ids=generation_pb2.TokenIds(ids=prompt))
 
 
 def prompts_of(body: requests.CompletionRequest) -> list[Any]:
@@ -71,6 +91,12 @@ def tokenize_request(body: requests.TokenizeRequest) -> inference_pb2.TokenizeRe
             )
         _fill_chat(request.chat, body)
     return request
+
+
+def detokenize_request(body: requests.DetokenizeRequest) -> inference_pb2.DetokenizeRequest:
+    return inference_pb2.DetokenizeRequest(
+        model=body.model, token_ids=body.tokens, skip_special_tokens=body.skip_special_tokens
+    )
 
 
 def as_spelled(error: RequestError, body: requests.Generating) -> RequestError:

@@ -1,7 +1,7 @@
 """From answers to OpenAI's responses. A whole answer is written as a stream's only piece is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from steady_tokenizer.doors.openai import logprobs, requests, responses
@@ -41,18 +41,36 @@ class Writer(ABC, Generic[Body, Written]):
         self._usage_at_end = bool(options.include_usage) or self._usage_always
 
     def whole(self, answers: Sequence[Answer]) -> responses.Envelope:
-        choices = [c for prompt, answer in enumerate(answers) for c in self._add(prompt, answer)]
+        for prompt, answer in enumerate(answers):
+            self._note(prompt, answer)
+        choices = (c for prompt, each in enumerate(answers) for c in self._choices(prompt, each))
         response = self._response(choices)
         response["usage"] = self._usage()
         return response
 
     def chunks(self, prompt: int, piece: Answer) -> list[responses.Envelope]:
         """One for each choice, since many clients read only a chunk's first."""
-        chunks = [self._response([choice]) for choice in self._add(prompt, piece)]
+        self._note(prompt, piece)
+        chunks = [self._response([choice]) for choice in self._choices(prompt, piece)]
         if self._usage_at_end:
             for chunk in chunks:
                 chunk["usage"] = self._usage() if self._usage_always else None
         return chunks
+
+    def entries(self, prompt: int, answer: Answer) -> int:
+        """About how many logprobs and tokens of the prompt writing this would take."""
+        body, prompt_tokens = self._body, len(self._generations[prompt].prompt_ids)
+        shown = self._prompt_logprobs[prompt] or answer.prompt_logprobs
+        at_start = prompt_tokens * (1 + len(shown[-1].top) if shown else 1)
+        if not (shown or body.return_token_ids or getattr(body, "echo", False)):
+            at_start = 0
+        entries = 0
+        for choice in answer.choices:
+            if prompt * self._n + choice.index not in self._begun:
+                entries += at_start
+            if choice.logprobs:
+                entries += len(choice.logprobs) * (1 + len(choice.logprobs[0].top))
+        return entries
 
     def last_chunks(self) -> list[responses.Envelope]:
         if not self._usage_at_end:
@@ -66,19 +84,19 @@ class Writer(ABC, Generic[Body, Written]):
         """Adds to `base`. None if the choice gained nothing that is shown."""
 
     @abstractmethod
-    def _response(self, choices: list[Written]) -> responses.Envelope: ...
+    def _response(self, choices: Iterable[Written]) -> responses.Envelope: ...
 
-    def _add(self, prompt: int, answer: Answer) -> list[Written]:
+    def _note(self, prompt: int, answer: Answer) -> None:
         self._usages[prompt] = answer.usage
         self._prompt_logprobs[prompt] += answer.prompt_logprobs
-        written = []
+
+    def _choices(self, prompt: int, answer: Answer) -> Iterator[Written]:
         for choice in answer.choices:
             index = prompt * self._n + choice.index
             base = self._base_choice(index, choice)
             if shown := self._choice(prompt, choice, base, index not in self._begun):
                 self._begun.add(index)
-                written.append(shown)
-        return written
+                yield shown
 
     def _base_choice(self, index: int, choice: Choice) -> responses.BaseChoice:
         base: responses.BaseChoice = {"index": index, "finish_reason": None}
@@ -147,7 +165,7 @@ class ChatWriter(Writer[requests.ChatCompletionRequest, responses.ChatChoice]):
         base["logprobs"] = logprobs.for_chat(choice.logprobs) if self._body.logprobs else None
         return base
 
-    def _response(self, choices: list[responses.ChatChoice]) -> responses.ChatCompletion:
+    def _response(self, choices: Iterable[responses.ChatChoice]) -> responses.ChatCompletion:
         kind: responses.Kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
         response: responses.ChatCompletion = {
             **self._envelope("chatcmpl-", kind),
@@ -172,21 +190,17 @@ class CompletionWriter(Writer[requests.CompletionRequest, responses.CompletionCh
         super().__init__(body, generations)
         self._hidden_ids = () if body.skip_special_tokens is False else vocabulary.special_ids
         self._offsets: dict[int, logprobs.OutputOffsets] = {}
-        self._echoes = [
-            ""
-            if not body.echo
-            else prompt
-            if isinstance(prompt, str)
-            else vocabulary.decode(prompt)
-            for prompt in prompts_of(body)
-        ]
+        self._prompts, self._decode = prompts_of(body), vocabulary.decode
 
     def _choice(
         self, prompt: int, choice: Choice, base: responses.CompletionChoice, first: bool
     ) -> responses.CompletionChoice | None:
         if not choice.text and not self._must_show(choice):
             return None
-        body, echo = self._body, self._echoes[prompt] if first else ""
+        body, echo = self._body, ""
+        if first and body.echo:
+            given = self._prompts[prompt]
+            echo = given if isinstance(given, str) else self._decode(given)
         base["text"] = echo + choice.text
         base["logprobs"] = None
         if body.logprobs is not None:
@@ -204,7 +218,7 @@ class CompletionWriter(Writer[requests.CompletionRequest, responses.CompletionCh
                 base["prompt_logprobs"] = logprobs.for_prompt(self._prompt_logprobs[prompt])
         return base
 
-    def _response(self, choices: list[responses.CompletionChoice]) -> responses.Completion:
+    def _response(self, choices: Iterable[responses.CompletionChoice]) -> responses.Completion:
         return {**self._envelope("cmpl-", "text_completion"), "choices": choices}
 
 
