@@ -7,8 +7,10 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 from statistics import median
 
 from benchmarks.serving import load
@@ -31,7 +33,10 @@ def transformers_seconds(model: str) -> float:
 
 def steady_seconds(model: str, quantization: str) -> float:
     began = time.perf_counter()
-    with closing(Server(steady_command(model, quantization))) as server:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        closing(Server(steady_command(model, quantization), Path(log.name))) as server,
+    ):
         load.send(server.port, [load.Request([1, 2, 3], 1)])
         return time.perf_counter() - began
 

@@ -3,6 +3,7 @@
     python -m benchmarks.serving --llama-cpp BIN_FOLDER --gguf Q4_0.gguf Q8_0.gguf
 
 Each pair of measurements is saved as it is made. Run it again, and it makes only those missing.
+One that fails is reported and left out, the rest go on, and the exit code is 1.
 """
 
 import argparse
@@ -14,7 +15,10 @@ import shlex
 import signal
 import sys
 import time
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +32,15 @@ from benchmarks.serving.servers import GGUF_TYPES
 
 EXTRAS = ("idle", "bandwidth", "kl")
 IDLE_SECONDS = 10
+TRIES = 2
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m benchmarks.serving", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.serving",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("--llama-cpp", type=Path, help="the folder of llama-server and llama-perplexity")
     add("--gguf", type=Path, nargs="+", default=[], help="files with Q4_0 and Q8_0 in their names")
@@ -40,7 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--quantization", nargs="+", choices=list(GGUF_TYPES), default=list(GGUF_TYPES))
     add("--rows", nargs="+", choices=[*ROWS, *EXTRAS], default=[*ROWS, *EXTRAS])
     add("--rounds", type=int, default=5)
-    add("--minutes", type=float, default=math.inf, help="start no new pair after this long")
+    add("--aside-rounds", type=int, default=1, help="of rows that set llama.cpp otherwise")
+    add("--minutes", type=float, default=math.inf, help="start nothing new after this long")
     add("--out", type=Path, default=Path("build/bench"), help="a new folder starts afresh")
     add("--again", action="store_true", help="replace what is saved for the chosen rows")
     add("--report", action="store_true", help="measure nothing: report what is saved")
@@ -76,57 +86,70 @@ def conditions(args: argparse.Namespace) -> dict[str, Any]:
     return machine | {key: getattr(args, key) for key in chosen}
 
 
-def measure_pairs(args: argparse.Namespace, runner: Runner) -> None:
-    """A round at a time, so that a run cut short has as many rounds of each row."""
-    began, names = time.monotonic(), [name for name in args.rows if name in ROWS]
-    for number, quantization, name in itertools.product(
-        range(1, args.rounds + 1), args.quantization, names
-    ):
-        started = time.monotonic()
-        if started - began > 60 * args.minutes:
-            return
-        if args.again or runner.results.get("pair", name, quantization, number) is None:
-            pair = runner.pair(name, quantization, number)
-            runner.results.add("pair", name, quantization, number, value=pair)
-            print(
-                f"round {number}, {name}, {quantization}: {pair[OURS]['value']:.1f} against "
-                f"{pair[PEER]['value']:.1f} {ROWS[name].unit} ({time.monotonic() - started:.0f} s)",
-                file=sys.stderr,
-            )
+Job = tuple[str, Callable[[], object]]
 
 
-def measure(args: argparse.Namespace, results: Results) -> None:
-    def is_due(extra: str, *key: str) -> bool:
-        return extra in args.rows and (args.again or not results.under(extra, *key))
+def jobs(args: argparse.Namespace, runner: Runner) -> Iterator[Job]:
+    """What is missing. A round at a time, so that a run cut short has as many of each row."""
+    results = runner.results
 
-    runner = Runner(
-        results,
-        args.model,
-        args.llama_cpp,
-        args.ggufs,
-        args.threads,
-        args.scale,
-        args.our_flags,
-        args.peer_flags,
-    )
-    with closing(runner):
-        measure_pairs(args, runner)
-        if is_due("idle"):
-            results.add("idle", value=runner.idle_cpu(args.quantization[0], IDLE_SECONDS))
+    def pair(name: str, quantization: str, number: int) -> str:
+        made = runner.pair(name, quantization, number)
+        results.add("pair", name, quantization, number, value=made)
+        return f"{made[OURS]['value']:.1f} against {made[PEER]['value']:.1f} {ROWS[name].unit}"
+
+    def idle() -> None:
+        results.add("idle", value=runner.idle_cpu(args.quantization[0], IDLE_SECONDS))
+
+    for asides, rounds in ((False, args.rounds), (True, args.aside_rounds)):
+        names = [name for name in args.rows if name in ROWS and ROWS[name].is_aside == asides]
+        for number, kind, name in itertools.product(range(1, rounds + 1), args.quantization, names):
+            if results.get("pair", name, kind, number) is None:
+                yield f"round {number}, {name}, {kind}", partial(pair, name, kind, number)
+    if "idle" in args.rows and results.get("idle") is None:
+        yield "idle", idle
+    runner.close()
+    for extra in ("bandwidth", "kl"):
+        if extra in args.rows and not all(results.get(extra, kind) for kind in args.quantization):
+            yield extra, partial(_in_process, extra, args, runner)
+
+
+def _in_process(extra: str, args: argparse.Namespace, runner: Runner) -> None:
     # Imported only now, so that the load generator never shares a process with torch's threads.
-    if "bandwidth" in args.rows:
-        from benchmarks.kernels import memory_bandwidth
-        from benchmarks.serving import weights
+    from benchmarks.serving import weights
 
-        for name in args.quantization:
-            results.add("weight_bytes", name, value=weights.sizes(runner, name))
-        for number in range(args.rounds if is_due("bandwidth") else 0):
-            results.add("bandwidth", number, value=memory_bandwidth(args.threads))
-    if unknown := [name for name in args.quantization if is_due("kl", name)]:
-        from benchmarks.serving import weights
+    measure = weights.bandwidths if extra == "bandwidth" else weights.divergences
+    for kind, value in measure(runner, args.quantization):
+        runner.results.add(extra, kind, value=value)
 
-        for name, value in weights.divergences(runner, unknown):
-            results.add("kl", name, value=value)
+
+def measure(args: argparse.Namespace, results: Results) -> list[str]:
+    """Returns the jobs that failed."""
+    if args.again:
+        for name, kind in itertools.product(args.rows, args.quantization):
+            results.forget(*("pair", name, kind) if name in ROWS else (name,))
+    elif saved := len(results.under("pair")):
+        print(f"Keeping {saved} pairs from earlier runs: --again replaces them.", file=sys.stderr)
+    settings = (args.threads, args.scale, args.our_flags, args.peer_flags)
+    runner = Runner(results, args.out, args.model, args.llama_cpp, args.ggufs, *settings)
+    began, failed = time.monotonic(), []
+    with closing(runner):
+        for title, job in jobs(args, runner):
+            if time.monotonic() - began > 60 * args.minutes:
+                break
+            for _ in range(TRIES):
+                try:
+                    outcome = job() or "done"
+                except Exception:
+                    print(f"{title} failed:\n{traceback.format_exc()}", file=sys.stderr)
+                    runner.close()
+                else:
+                    minutes = (time.monotonic() - began) / 60
+                    print(f"{minutes:4.1f} min  {title}: {outcome}", file=sys.stderr)
+                    break
+            else:
+                failed.append(title)
+    return failed
 
 
 def main() -> None:
@@ -134,11 +157,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     results = Results(args.out / "results.jsonl", conditions(args))
     try:
-        if not args.report:
-            measure(args, results)
+        failed = [] if args.report else measure(args, results)
     finally:
         print(report.write(results, args.out))
-        print(f"The table, the plot and the JSON are in {args.out}.", file=sys.stderr)
+        print(f"The table, the plot, the JSON and the logs are in {args.out}.", file=sys.stderr)
+    if failed:
+        raise SystemExit(f"These failed, and are missing above: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

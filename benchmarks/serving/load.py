@@ -12,7 +12,7 @@ import uvloop
 
 HOST = "127.0.0.1"
 MODEL_NAME = "bench"
-DEADLINE_SECONDS = 1800
+DEADLINE_SECONDS = 600
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.serving.results import Results
-from benchmarks.serving.rows import ROWS
+from benchmarks.serving.rows import ROWS, Row
 from benchmarks.serving.runner import OURS, PEER
 from benchmarks.serving.servers import GGUF_TYPES
 
@@ -63,14 +63,14 @@ def _target(results: Results, name: str, quantization: str, peer: float) -> floa
 
 def _share(results: Results, quantization: str, who: str, tokens_per_s: float) -> float | None:
     """Of memory bandwidth, if each token reads the weights once."""
-    rates, sizes = results.under("bandwidth"), results.get("weight_bytes", quantization)
-    return tokens_per_s * sizes[who] / median(rates) if rates and sizes else None
+    memory = results.get("bandwidth", quantization)
+    return tokens_per_s * memory[who] / memory["rate"] if memory else None
 
 
 def other_figures(results: Results, lines: list[Line]) -> dict[str, str]:
     figures = {}
-    if rates := results.under("bandwidth"):
-        figures["Memory read"] = f"{median(rates) / 1e9:.1f} GB/s"
+    if memory := results.under("bandwidth"):
+        figures["Memory read"] = f"{median(each['rate'] for each in memory) / 1e9:.1f} GB/s"
     for line in (line for line in lines if line.row == "decode"):
         ours = _share(results, line.quantization, OURS, line.ours)
         peer = _share(results, line.quantization, PEER, line.peer)
@@ -90,6 +90,27 @@ def other_figures(results: Results, lines: list[Line]) -> dict[str, str]:
             )
     if (idle := results.get("idle")) is not None:
         figures["CPU when idle, all processes"] = f"{idle:.2%} of a core"
+    return figures | _fairness(results)
+
+
+def _fairness(results: Results) -> dict[str, str]:
+    """What a reader needs, to judge whether the rows measured what they claim to."""
+    figures = {}
+    for name, row in ROWS.items():
+        if not (pairs := results.under("pair", name)) or row.streams == 1:
+            continue
+        words = f"{PEER} has `{pairs[-1]['peer_setting']}`"
+        if row.interval:
+            for key, meaning in (
+                ("median_first_token_s", "seconds to the first token"),
+                ("prompts_that_met_a_stream", "prompts that met a stream"),
+            ):
+                ours, peer = (median(pair[who][key] for pair in pairs) for who in (OURS, PEER))
+                words += f"; {meaning} {ours:.2g} against {peer:.2g}"
+        figures[f"Row `{name}`"] = words
+    if pairs := results.under("pair"):
+        others = median(p[who]["cores_of_other_programs"] for p in pairs for who in (OURS, PEER))
+        figures["Other programs meanwhile"] = f"{others:.0%} of a core"
     return figures
 
 
@@ -125,6 +146,10 @@ def _markdown(title: str, lines: list[Line], figures: dict[str, str]) -> str:
     return "\n".join([title, "", *rows, "", *notes, ""])
 
 
+def _label(row: Row) -> str:
+    return f"({row.title})" if row.is_aside else row.title
+
+
 def _plot(title: str, lines: list[Line], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -138,7 +163,7 @@ def _plot(title: str, lines: list[Line], path: Path) -> None:
             bars = axes.barh(places, gains, 0.38, label=f"{quantization} against {gguf_type}")
             axes.bar_label(bars, fmt="{:.1f}×", padding=3)
     axes.axvline(1, color="black", linestyle="--", linewidth=1, label=PEER)
-    axes.set_yticks(range(len(names)), [ROWS[name].title for name in names])
+    axes.set_yticks(range(len(names)), [_label(ROWS[name]) for name in names])
     axes.invert_yaxis()
     axes.set_xscale("log")
     axes.set_xlim(min(0.5, axes.get_xlim()[0]), axes.get_xlim()[1] * 1.3)

@@ -23,7 +23,12 @@ class Results:
         return self._records.get(key)
 
     def under(self, *start: str) -> list[Any]:
-        return [value for key, value in self._records.items() if key[: len(start)] == start]
+        values = (value for key, value in self._records.items() if key[: len(start)] == start)
+        return [value for value in values if value is not None]
+
+    def forget(self, *start: str) -> None:
+        for key in [key for key in self._records if key[: len(start)] == start]:
+            self.add(*key, value=None)
 
     def add(self, *key: str | int, value: Any) -> None:
         self._records[key] = value

@@ -4,7 +4,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
@@ -47,6 +47,25 @@ def details(streams: list[Stream]) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
+class PeerSetting:
+    """What differs between one llama-server and another."""
+
+    slots: int = 1
+    unified: bool = False
+    batch: int | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        unified = "--kv-unified" if self.unified else "--no-kv-unified"
+        batch = ["--batch-size", str(self.batch)] if self.batch else []
+        return ["--parallel", str(self.slots), unified, *batch]
+
+
+def _either_cache(*slots: int) -> tuple[PeerSetting, ...]:
+    return tuple(PeerSetting(count, unified) for count in slots for unified in (False, True))
+
+
+@dataclass(frozen=True)
 class Row:
     title: str
     measure: Callable[[list[Stream]], float]
@@ -54,10 +73,12 @@ class Row:
     tokens_in: int
     tokens_out: int
     streams: int = 1
-    slots: int = 1  # llama.cpp's
     shared_prefix: int = 0  # tokens ahead of `tokens_in`
     interval: float = 0.0  # seconds between arrivals
     unit: str = "tokens/s"
+    candidates: tuple[PeerSetting, ...] = (PeerSetting(),)  # a trial picks llama.cpp's best
+    trial_scale: float = 0.5
+    is_aside: bool = False  # another row's work, with llama.cpp set otherwise
 
     @property
     def lower_is_better(self) -> bool:
@@ -68,19 +89,51 @@ class Row:
         return self.shared_prefix + self.tokens_in + self.tokens_out
 
 
+# llama.cpp computes the prefix once in each slot, so it does best when the clients take turns.
+_PREFIX = Row(
+    "32 streams, one 1,024-token prefix",
+    output_rate,
+    8,
+    tokens_in=8,
+    tokens_out=32,
+    streams=32,
+    shared_prefix=1024,
+    candidates=(PeerSetting(), *_either_cache(2, 4)),
+)
+# A slot for each stream: with one, nobody would wait between tokens, but all before the first.
+_ARRIVALS = Row(
+    "1,600-token prompts arriving, p99 gap",
+    p99_gap_ms,
+    0.5,
+    tokens_in=1600,
+    tokens_out=64,
+    streams=4,
+    interval=1.0,
+    unit="ms",
+    candidates=_either_cache(4),
+)
 ROWS = {
     "decode": Row("One stream, decode", decode_rate, 1.4, 16, 128),
     "prefill-512": Row("Prefill, 512 tokens", prefill_rate, 2, 512, 1),
     "prefill-4096": Row("Prefill, 4,096 tokens", prefill_rate, 2, 4096, 1),
-    "streams": Row("16 streams, 128 in and 128 out", output_rate, 2, 128, 128, 16, 16),
-    # llama.cpp computes the prefix once in each slot, so 32 slots would only slow it.
-    "prefix": Row("32 streams, one 1,024-token prefix", output_rate, 8, 8, 32, 32, 16, 1024),
-    "arrivals": Row(
-        "1,600-token prompts arriving: p99 gap", p99_gap_ms, 0.5, 1600, 64, 4, 4, 0, 1.5, "ms"
+    "streams": Row(
+        "16 streams, 128 in and 128 out", output_rate, 2, 128, 128, 16, candidates=_either_cache(16)
     ),
-    # With one slot it computes the prefix once, and the 32 clients take turns.
-    "prefix-queued": Row(
-        "The same prefix, llama.cpp on 1 slot", output_rate, None, 8, 32, 32, 1, 1024
+    "prefix": _PREFIX,
+    "prefix-16-slots": replace(
+        _PREFIX,
+        title="The same, llama.cpp on 16 slots",
+        candidates=_either_cache(16),
+        trial_scale=0.25,
+        is_aside=True,
+    ),
+    "arrivals": _ARRIVALS,
+    "arrivals-batch-64": replace(
+        _ARRIVALS,
+        title="The same, llama.cpp with a batch of 64",
+        target=None,
+        candidates=(PeerSetting(4, batch=64),),
+        is_aside=True,
     ),
 }
 

@@ -3,7 +3,6 @@
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
@@ -13,30 +12,33 @@ from pathlib import Path
 import psutil
 
 from benchmarks.serving.load import HOST, MODEL_NAME
+from benchmarks.serving.rows import PeerSetting
 
 GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}
-START_SECONDS = 1800
+START_SECONDS = 600
 SERVICES = ("tokenizer", "scheduler", "worker")
 
 
 class Server:
     """Starts a command that takes --port, and waits until it is healthy."""
 
-    def __init__(self, command: list[str]) -> None:
+    def __init__(self, command: list[str], log_path: Path) -> None:
         self.command = command
         with socket.socket() as free:
             free.bind((HOST, 0))
             self.port = free.getsockname()[1]
-        with tempfile.TemporaryFile("a+", errors="replace") as log:
+        with log_path.open("ab") as log:
             address = ["--host", HOST, "--port", str(self.port)]
-            self._process = subprocess.Popen([*command, *address], stdout=log, stderr=log)
-            try:
-                if not self._becomes_healthy():
-                    log.seek(0)
-                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read()[-4000:]}")
-            except BaseException:
-                self.close()
-                raise
+            self._process = subprocess.Popen(
+                [*command, *address], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        try:
+            if not self._becomes_healthy():
+                said = log_path.read_text(errors="replace")[-2000:]
+                raise RuntimeError(f"{' '.join(command)} did not start:\n{said}")
+        except BaseException:
+            self.close()
+            raise
 
     def _becomes_healthy(self) -> bool:
         deadline = time.monotonic() + START_SECONDS
@@ -54,8 +56,9 @@ class Server:
         main = psutil.Process(self._process.pid)
         totals: dict[str, float] = Counter()  # type: ignore[assignment]
         for process in [main, *main.children(recursive=True)]:
-            role = next((word for word in process.cmdline() if word in SERVICES), "main")
-            totals[role] += sum(process.cpu_times()[:2])
+            with suppress(psutil.NoSuchProcess):
+                role = next((word for word in process.cmdline() if word in SERVICES), "main")
+                totals[role] += sum(process.cpu_times()[:2])
         return totals
 
     def close(self) -> None:
@@ -75,14 +78,14 @@ def steady_command(model: str, quantization: str, threads: int | None = None) ->
 
 
 def llama_command(
-    binaries: Path, gguf: Path, threads: int, slots: int, context: int, unified: bool
+    binaries: Path, gguf: Path, threads: int, setting: PeerSetting, context: int
 ) -> list[str]:
     per_slot = (context // 256 + 1) * 256
     return [
         str(binaries / "llama-server"),
-        *("--model", str(gguf), "--threads", str(threads), "--flash-attn", "on"),
-        *("--parallel", str(slots), "--ctx-size", str(slots * per_slot)),
-        "--kv-unified" if unified else "--no-kv-unified",
+        *("--model", str(gguf), "--alias", MODEL_NAME),
+        *("--threads", str(threads), "--flash-attn", "on"),
+        *("--ctx-size", str(setting.slots * per_slot), *setting.flags),
         # No prompt comes twice, so copying finished ones aside would only cost it time.
         *("--cache-ram", "0"),
     ]

@@ -3,21 +3,25 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 from benchmarks import quality
+from benchmarks.kernels import memory_bandwidth
 from benchmarks.serving.runner import OURS, PEER, Runner
 from steady_common.model_files import open_model
 from steady_kernels.backends import load_kernels
 from steady_worker.checkpoints.checkpoint import open_checkpoint
 from steady_worker.parallel.layout import Layout
 
+BANDWIDTH_ROUNDS = 5
 
-def sizes(runner: Runner, quantization: str) -> dict[str, int]:
-    checkpoint = open_checkpoint(open_model(runner.model), quantization)
-    return {
-        OURS: checkpoint.weight_bytes(Layout(1, 1)),
-        PEER: quality.gguf_tensor_bytes(runner.ggufs[quantization]),
-    }
+
+def bandwidths(runner: Runner, quantizations: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
+    """Bytes a second that memory gives, and the bytes that each side reads for a token."""
+    rate = median(memory_bandwidth(runner.threads) for _ in range(BANDWIDTH_ROUNDS))
+    for name in quantizations:
+        ours = open_checkpoint(open_model(runner.model), name).weight_bytes(Layout(1, 1))
+        yield name, {"rate": rate, OURS: ours, PEER: quality.gguf_tensor_bytes(runner.ggufs[name])}
 
 
 def divergences(runner: Runner, quantizations: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
@@ -30,5 +34,5 @@ def divergences(runner: Runner, quantizations: list[str]) -> Iterator[tuple[str,
             model = quality.load(runner.model, name, load_kernels("cpu", runner.threads))
             ours = quality.divergences(model, ids, reference)[:, quality.SCORED_BY_LLAMA_CPP]
             gguf = runner.ggufs[name]
-            peer = quality.llama_cpp_divergence(runner.binaries, gguf, base, runner.threads)
+            peer = quality.llama_cpp_divergence(runner.binaries, gguf, base)
             yield name, {OURS: float(ours.mean()), PEER: peer}
