@@ -24,6 +24,7 @@ _UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*(?=\r\n)", re.IGNORECASE)
 async def serve(pipeline: Pipeline, sock: socket.socket, stop: asyncio.Event) -> None:
     """Serves on a bound socket until `stop` is set, and then until open responses are sent."""
     settings = pipeline.settings
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     config = uvicorn.Config(
         make_app(pipeline),
         http=partial(_Connection, settings.slow_reader_timeout),  # type: ignore[arg-type]
