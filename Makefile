@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip
 INSTALL := $(PIP) install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve install kernels test test-slow lint format redis protos
+.PHONY: serve install kernels test test-slow lint format redis protos gpu-check gpu-compile
 
 serve: install
 	$(BIN)/steady serve $(MODEL) $(ARGS)
@@ -39,6 +39,13 @@ kernels: build/kernels/build.ninja
 build/kernels/build.ninja: .venv/installed
 	$(BIN)/cmake -S kernels -B build/kernels -G Ninja -DSTEADY_IN_PLACE=ON \
 	  -DPython_EXECUTABLE=$(BIN)/python --log-level=WARNING
+
+# These two install nothing, so they run from a bare checkout, on .venv's Python if there is one.
+gpu-check:
+	PYTHONPATH=kernels:services/common:services/worker $(PYTHON) -m benchmarks.gpu.check
+
+gpu-compile:
+	PYTHONPATH=kernels:services/common:services/worker $(PYTHON) -m benchmarks.gpu.compile
 
 redis:
 	@command -v redis-server >/dev/null || scripts/install-redis
