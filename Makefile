@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip
 INSTALL := $(PIP) install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve install kernels test test-slow lint format redis protos gpu-check gpu-compile
+.PHONY: serve install kernels test test-slow bench lint format redis protos gpu-check gpu-compile
 
 serve: install
 	$(BIN)/steady serve $(MODEL) $(ARGS)
@@ -20,6 +20,11 @@ test: install .venv/group-test redis lint
 
 test-slow: install .venv/group-test redis
 	$(BIN)/pytest -m slow --timeout 3600
+
+# LLAMA_CPP is the folder of its programs, and GGUF its Q4_0 and Q8_0 files: docs/performance.md.
+bench: install .venv/group-bench
+	$(if $(and $(LLAMA_CPP),$(GGUF)),,$(error set LLAMA_CPP and GGUF, as docs/performance.md shows))
+	$(BIN)/python -m benchmarks.serving --llama-cpp $(LLAMA_CPP) --gguf $(GGUF) $(BENCH_ARGS)
 
 lint: .venv/group-test
 	$(BIN)/ruff check .
