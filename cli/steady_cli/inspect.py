@@ -5,12 +5,14 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from steady_cli import flags
 from steady_common.errors import ExitCode, StartupError
 from steady_common.model_files import open_model
+from steady_common.settings import flag
 from steady_worker.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from steady_worker.parallel.layout import Layout
 from steady_worker.settings import WorkerSettings
@@ -19,29 +21,36 @@ SHARED_WITH_WORKER = (
     *("model", "revision", "quantization", "max_model_len"),
     *("tensor_parallel_size", "pipeline_parallel_size"),
 )
-OPTIONS = [o for o in flags.options_of(WorkerSettings) if o.name in SHARED_WITH_WORKER]
 LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(.+)")
 
 
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(WorkerSettings):
+    json: bool = flag(False, "print the report as JSON")
+
+
+OPTIONS = [o for o in flags.options_of(InspectSettings) if o.name in (*SHARED_WITH_WORKER, "json")]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_options(parser, OPTIONS, "flags")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = WorkerSettings(**flags.given_values(args, OPTIONS))
+    settings = InspectSettings(**flags.given_values(args, OPTIONS))
     layout = Layout(settings.tensor_parallel_size, settings.pipeline_parallel_size)
     files = open_model(settings.model, settings.revision)
+    files.find("config.json")  # a hub's refusal is no verdict on the model
     try:
         checkpoint = open_checkpoint(files, settings.quantization)
         report = describe(checkpoint, layout, settings.max_model_len or checkpoint.max_context)
     except StartupError as error:
-        if not args.json:
+        if not settings.json:
             raise StartupError(f"not supported: {error}") from error
         print(json.dumps({"model": files.name, "supported": False, "reason": str(error)}, indent=2))
         return ExitCode.CANNOT_START
-    print(json.dumps(report, indent=2) if args.json else render(report))
+    print(json.dumps(report, indent=2) if settings.json else render(report))
     return ExitCode.OK
 
 

@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
-import os
 import re
+import shutil
 import time
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from steady_common.model_files import FolderFiles, ModelFiles
 log = logging.getLogger(__name__)
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
+DOWNLOADS_AT_ONCE = 4
 REPORT_SECONDS = 2
 SMALLEST_REPORTED_BYTES = 10_000_000
 
@@ -46,13 +50,39 @@ class HubFiles(ModelFiles):
         self._remember_commit()
         return Path(path)
 
+    def paths(self, file_names: Sequence[str]) -> list[Path]:
+        self._refuse_without_room(file_names)
+        downloads = ThreadPoolExecutor(DOWNLOADS_AT_ONCE, "download")
+        try:
+            return list(downloads.map(self.path, file_names))
+        finally:
+            downloads.shutdown(wait=False, cancel_futures=True)
+
+    def _refuse_without_room(self, file_names: Sequence[str]) -> None:
+        cache = _cache_of(self.name)
+        snapshot = cache / "snapshots" / self._commit
+        needed = sum(self._sizes.get(n, 0) for n in file_names if not (snapshot / n).exists())
+        try:
+            free = shutil.disk_usage(cache).free
+            # Another rank's download, or an earlier revision's, may hold some of it already.
+            held = sum(blob.stat().st_size for blob in (cache / "blobs").iterdir())
+            held -= sum(path.stat().st_size for path in snapshot.iterdir() if path.is_symlink())
+        except OSError:
+            return  # the download itself will say what is wrong
+        if needed > free + held:
+            raise StartupError(
+                f"{self.name} needs {needed / 1e9:,.1f} GB more on disk, but "
+                f"{constants.HF_HUB_CACHE} has {free / 1e9:,.1f} GB free. Make room, or point "
+                "HF_HOME at a larger disk"
+            )
+
     def _remember_commit(self) -> None:
         """The client records a branch's commit, for offline use, only when asked by branch."""
         ref = _cache_of(self.name) / "refs" / self._revision
         with contextlib.suppress(OSError):  # the cache may be read-only
             if self._revision != self._commit and _read_ref(ref) != self._commit:
                 ref.parent.mkdir(parents=True, exist_ok=True)
-                draft = ref.with_name(f"{ref.name}.{os.getpid()}")
+                draft = ref.with_name(f"{ref.name}.{uuid.uuid4().hex}")
                 draft.write_text(self._commit)
                 draft.replace(ref)
 

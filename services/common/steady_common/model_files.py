@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,10 @@ class ModelFiles(ABC):
     @abstractmethod
     def find(self, file_name: str) -> Path | None:
         """The file on this machine, or None if the model has none."""
+
+    def paths(self, file_names: Sequence[str]) -> list[Path]:
+        """For large files, which a hub fetches side by side if the disk has room for all."""
+        return [self.path(name) for name in file_names]
 
     def path(self, file_name: str) -> Path:
         if (found := self.find(file_name)) is None:

@@ -20,7 +20,7 @@ def opened(folder, family="llama", format=None, flag=None, **settings):
     return open_checkpoint(open_model(str(folder)), flag)
 
 
-def quantized(format, **changes):
+def quantized(format, /, **changes):
     return {"quantization_config": FORMATS[format].config | changes}
 
 

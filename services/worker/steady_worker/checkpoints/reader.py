@@ -40,7 +40,9 @@ class WeightReader:
 
     def tensors(self, parts: Iterable[Part]) -> dict[str, StoredTensor]:
         """Fetches the files that hold these parts, and checks their headers."""
-        return {name: self.store[name] for part in parts for name in self._names(part)}
+        names = [name for part in parts for name in self._names(part)]
+        self.store.fetch(names)
+        return {name: self.store[name] for name in names}
 
     def vector(self, vector: Vector) -> Tensor:
         return self.store[vector.name].expect(FLOATS, (vector.parameters,)).read().float()

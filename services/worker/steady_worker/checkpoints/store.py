@@ -14,7 +14,7 @@ class TensorStore:
         self._tensors: dict[str, StoredTensor] = {}
         if (index := read_index(files)) is None:
             only = single_file(files)
-            self._tensors = read_header(files.path(only))
+            self._tensors = read_header(*files.paths([only]))
             index = dict.fromkeys(self._tensors, only)
         self.file_of = index
 
@@ -26,6 +26,9 @@ class TensorStore:
             self.require([name])
             self._open(self.file_of[name])
         return self._tensors[name]
+
+    def fetch(self, names: Iterable[str]) -> None:
+        self._files.paths(sorted({self.file_of[name] for name in names}))
 
     def require(self, names: Iterable[str]) -> None:
         for name in names:
