@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.util
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,8 @@ class Service:
         settings = self.settings_class(**values)
         self.check_installed()
         logs.set_up(self.label(values), settings.log_level)
+        # torch reads this on import. On a busy host its spinning threads slow a load severalfold.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         return importlib.import_module(f"steady_{self.name}.main").run(settings)
 
     def label(self, values: dict[str, Any]) -> str:

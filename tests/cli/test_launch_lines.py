@@ -115,8 +115,20 @@ def test_workers_share_the_host_and_meet_apart():
 
 
 def test_a_second_host_runs_only_its_ranks():
-    (child,) = launch(nnodes=2, node_rank=1).children
+    (child,) = launch(nnodes=2, node_rank=1, health_port=(port := free_port())).children
+    assert settings_of(child).health_port == port
     assert (child.label, settings_of(child).master_port) == ("worker", 29500)
+
+
+@pytest.mark.parametrize("node_rank", ["0", "1"])
+def test_the_hosts_of_one_worker_keep_the_secret_that_they_were_given(monkeypatch, node_rank):
+    def secrets_given():
+        given, _ = read("m", "--nnodes", "2", "--node-rank", node_rank)
+        return {child.environment.get("STEADY_INNER_SECRET") for child in launch(**given).children}
+
+    assert secrets_given() == {None}
+    monkeypatch.setenv("STEADY_INNER_SECRET", "shared")
+    assert secrets_given() == {"shared"}
 
 
 def test_secrets_are_fresh_off_command_lines_and_only_where_needed(monkeypatch):

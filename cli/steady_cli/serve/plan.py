@@ -26,8 +26,6 @@ MANAGED = (
     "scheduler",
     "scheduler_host",
     "scheduler_port",
-    "inner_secret",
-    "inner_secret_file",
     "inner_tls_cert",
     "inner_tls_key",
     "inner_tls_ca",
@@ -94,16 +92,22 @@ def make(given: dict[str, Any], ports: Ports) -> Launch:
         "scheduler": (join_address(LOOPBACK, scheduler_port),),
         "scheduler_host": LOOPBACK,
         "scheduler_port": scheduler_port,
-        "inner_secret": secrets.token_urlsafe(32),
     }
+    # The hosts of one worker must share a secret, so only the user can give that one.
+    if given.get("nnodes", 1) == 1 and not given.keys() & {"inner_secret", "inner_secret_file"}:
+        shared["inner_secret"] = secrets.token_urlsafe(32)
 
     def inner() -> dict[str, Any]:
         return shared | {"health_host": LOOPBACK, "health_port": ports.reserve()}
 
     count = given.get("workers", ServeSettings.workers)
-    workers = [_child(WORKER, _worker(inner(), index, count, ports)) for index in range(count)]
+    copies = [_worker(inner(), index, count, ports) for index in range(count)]
+    is_later_host = given.get("node_rank", 0) > 0
+    if is_later_host:  # it has no tokenizer to answer there
+        copies[0] |= _health_port(given, ports)
+    workers = [_child(WORKER, values) for values in copies]
     drain_seconds = given.get("drain_seconds", TokenizerSettings.drain_seconds)
-    if given.get("node_rank", 0) > 0:
+    if is_later_host:
         return Launch([workers], None, drain_seconds)
 
     front = shared | _public_ports(given, ports)
@@ -141,17 +145,17 @@ def _public_ports(given: dict[str, Any], ports: Ports) -> dict[str, Any]:
     asked = [given[name] for name in ("port", "grpc_port", "health_port") if given.get(name)]
     if len(set(asked)) < len(asked):
         raise StartupError("--port, --grpc-port and --health-port must differ")
-    host, health_host = chosen("host"), chosen("health_host")
+    host = chosen("host")
     # With no port given, a second server is more likely a mistake: callers would reach the first.
     port = door("port", "HTTP", may_move="grpc_port" in given)
     grpc_port = door("grpc_port", "gRPC", may_move=True)
-    health_port = ports.reserve_public(health_host, chosen("health_port") or 0, "--health-port")
-    return {
-        "port": port,
-        "grpc_port": grpc_port,
-        "health_host": health_host,
-        "health_port": health_port,
-    }
+    return {"port": port, "grpc_port": grpc_port} | _health_port(given, ports)
+
+
+def _health_port(given: dict[str, Any], ports: Ports) -> dict[str, Any]:
+    host = given.get("health_host", TokenizerSettings.health_host)
+    port = ports.reserve_public(host, given.get("health_port", 0), "--health-port")
+    return {"health_host": host, "health_port": port}
 
 
 def _child(service: Service, values: dict[str, Any]) -> Child:
