@@ -7,8 +7,10 @@ from functools import partial
 
 from steady_common.errors import ExitCode
 from steady_common.health import Probes, serve_probes
+from steady_common.model_files import open_model
 from steady_common.rpc import InnerLinks
 from steady_common.telemetry import start_tracing
+from steady_worker.checkpoints.checkpoint import open_checkpoint
 from steady_worker.parallel.launch import run_ranks
 from steady_worker.parallel.layout import Layout, Topology
 from steady_worker.parallel.ranks import Ranks
@@ -76,6 +78,9 @@ def run(settings: WorkerSettings) -> int:
     if settings.health_port is not None:
         probes = serve_probes(_first_rank.probes, settings.health_port, settings.health_host)
     try:
+        if topology.layout.size > 1:  # before a process is started for each rank
+            files = open_model(settings.model, settings.revision)
+            open_checkpoint(files, settings.quantization).check_layout(topology.layout)
         return run_ranks(topology, partial(_run_rank, settings))
     finally:
         if probes is not None:
