@@ -30,7 +30,7 @@ class Service:
         links = InnerLinks(settings)
         self.core = Scheduler(settings, AwakeClock())
         self._server, self.port = links.server(settings.scheduler_host, settings.scheduler_port)
-        self._shell = Shell(self.core, links)
+        self._shell = Shell(self.core, links, settings.decode_step_ms / 1000)
         self._shell.add_to(self._server)
         self._drain_seconds = settings.drain_seconds
         self._ticked_at = time.monotonic()

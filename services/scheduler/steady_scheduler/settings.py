@@ -11,6 +11,9 @@ class SchedulerSettings(ServiceSettings):
     scheduler_port: int = flag(50052, "its port", low=0, high=65535)
     max_queue: int = flag(2048, "most sequences that may wait for a worker", low=1)
     max_queue_tokens: int = flag(16_000_000, "most tokens that waiting sequences may hold", low=1)
+    decode_step_ms: float = flag(
+        50.0, "how long tokens are gathered before they are sent; less costs more CPU", low=1
+    )
     prefill_slice_ms: float = flag(
         80.0, "how long new prompts may hold up running streams between two tokens", low=1
     )

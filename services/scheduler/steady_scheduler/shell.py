@@ -18,14 +18,15 @@ logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# A little under a decode step, so that one worker's results go straight through with no timer.
-_GATHER_SECONDS = 0.02
+# Of a decode step: well under it, so that one worker's results go straight through with no timer.
+_GATHER_SHARE = 0.5
 
 
 class Shell(scheduler_pb2_grpc.SchedulerServiceServicer, worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, core: Scheduler, links: InnerLinks) -> None:
+    def __init__(self, core: Scheduler, links: InnerLinks, step_seconds: float) -> None:
         self._core = core
         self._links = links
+        self._gather_seconds = _GATHER_SHARE * step_seconds
         self.crashed = asyncio.Event()  # the core raised, so its state cannot be trusted
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -97,7 +98,7 @@ class Shell(scheduler_pb2_grpc.SchedulerServiceServicer, worker_pb2_grpc.WorkerS
         while not client.refusal:
             wake.clear()
             if client.has_news and (client.urgent or loop.time() >= next_at):
-                next_at = loop.time() + _GATHER_SECONDS
+                next_at = loop.time() + self._gather_seconds
                 if not await _write(context, self._core.news(client)):
                     return
             elif client.closed:

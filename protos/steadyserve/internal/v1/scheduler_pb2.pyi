@@ -136,7 +136,7 @@ class ExchangeResponse(google.protobuf.message.Message):
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Output]:
-        """A first token or an end is sent at once; the rest are gathered for about 25 ms."""
+        """A first token or an end is sent at once; the rest are gathered for a decode step."""
 
     def __init__(
         self,

@@ -2,9 +2,9 @@
 
 import math
 
+from steady_scheduler.settings import SchedulerSettings
 from steadyserve.internal.v1.worker_pb2 import Hello
 
-DECODE_STEP_SECONDS = 0.025  # messages cost more than tokens, so a step should last this long
 MAX_PASSES = 32
 _MIN_SLICE_TOKENS = 32
 _SLICE_MULTIPLE = 16  # kernels work on whole tiles of rows
@@ -21,10 +21,11 @@ def _sane(seconds: float, default: float) -> float:
 class Pace:
     """The worker's own measurement at start, corrected by what its steps really take."""
 
-    def __init__(self, hello: Hello, slice_seconds: float) -> None:
+    def __init__(self, hello: Hello, settings: SchedulerSettings) -> None:
         self._pass_seconds = _sane(hello.pass_seconds, 0.01)
         self._token_seconds = _sane(hello.token_seconds, self._pass_seconds / 64)
-        self._slice_seconds = slice_seconds
+        self._step_seconds = settings.decode_step_ms / 1000
+        self._slice_seconds = settings.prefill_slice_ms / 1000
         self._decode_factor = 1.0
         self._prefill_factor = 1.0
         self._slowest = 0.0  # of the recent steps
@@ -34,8 +35,8 @@ class Pace:
         return self._token_seconds * self._prefill_factor
 
     def passes(self, streams: int) -> int:
-        """For a step of decodes alone."""
-        return min(MAX_PASSES, math.ceil(DECODE_STEP_SECONDS / self._decode_seconds(streams)))
+        """For a step of decodes alone. Its messages cost more than a token does."""
+        return min(MAX_PASSES, math.ceil(self._step_seconds / self._decode_seconds(streams)))
 
     def slice_tokens(self, streams: int) -> int:
         """How much prefill may share a pass with running streams, which it holds up."""

@@ -114,7 +114,7 @@ class Scheduler:
         worker = Worker(
             hello,
             wake,
-            slice_seconds=self._settings.prefill_slice_ms / 1000,
+            settings=self._settings,
             attempt_ids=self._attempt_ids,
             backlog=self._backlog,
             counters=self.counters,

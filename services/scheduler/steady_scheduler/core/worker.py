@@ -8,6 +8,7 @@ from steady_scheduler.core.batcher import Batcher
 from steady_scheduler.core.pace import Pace
 from steady_scheduler.core.seats import Seats
 from steady_scheduler.core.sequence import Sequence
+from steady_scheduler.settings import SchedulerSettings
 from steadyserve.internal.v1.worker_pb2 import Hello, WorkResponse
 from steadyserve.v1.status_pb2 import WORKER_STATE_JOINING, WorkerStatus
 
@@ -20,7 +21,7 @@ class Worker:
         hello: Hello,
         wake: Callable[[], None],
         *,
-        slice_seconds: float,
+        settings: SchedulerSettings,
         attempt_ids: Iterator[int],
         backlog: Backlog,
         counters: Counter[str],
@@ -35,7 +36,7 @@ class Worker:
         self.gone = False
         self.wake = wake  # there may be something to send it
         self.notices: deque[WorkResponse] = deque()
-        self.pace = Pace(hello, slice_seconds)
+        self.pace = Pace(hello, settings)
         self.seats = Seats(hello, attempt_ids, backlog, counters)
         self.batcher = Batcher(hello, self.seats, self.pace, counters)
         self.tokens_since_canary = 0
