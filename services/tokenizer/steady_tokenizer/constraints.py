@@ -23,6 +23,7 @@ MAX_CONSTRAINT_BYTES = 256 << 10
 
 _PARAM = "response_format"
 _ANY_TEXT = "/(?s:.*)/"
+_ADDS_PROPERTIES = frozenset(("$ref", "allOf", "anyOf", "oneOf", "patternProperties"))
 # Unbounded white space would let a model pad an answer until its budget ends.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
 
@@ -157,9 +158,19 @@ def _arguments_rule(tool: Tool, index: int, forced: bool) -> str:
     if not (forced or tool.strict):
         return _json_rule({"type": "object"})
     schema = read_object(tool.parameters_json, f"tools[{index}].function.parameters")
-    if not schema or schema.get("properties") == {}:
-        schema = {"additionalProperties": False, **schema}  # it takes no arguments
+    if not schema or _names_every_argument(schema):
+        schema = {"additionalProperties": False, **schema}  # or a model could invent more
     return _json_rule({"type": "object", **schema}, lenient=not tool.strict)
+
+
+def _names_every_argument(schema: dict[str, Any]) -> bool:
+    named, required = schema.get("properties"), schema.get("required", [])
+    return (
+        isinstance(named, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in named for name in required)
+        and _ADDS_PROPERTIES.isdisjoint(schema)
+    )
 
 
 def _json_rule(schema: dict[str, Any], lenient: bool = False) -> str:

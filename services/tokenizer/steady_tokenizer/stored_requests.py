@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from steady_common.errors import RequestError, Status
 from steady_tokenizer.store import records
-from steady_tokenizer.store.interface import State, StoreUnavailable
+from steady_tokenizer.store.interface import DamagedRecord, State, StoreUnavailable
 from steady_tokenizer.store.recorder import Recorder, Recording, new_lease
 from steady_tokenizer.store.records import Record
 from steadyserve.internal.v1.record_pb2 import RecordHeader
@@ -92,3 +92,5 @@ def _reaching_store() -> Iterator[None]:
         yield
     except StoreUnavailable as error:
         raise store_unavailable() from error
+    except DamagedRecord as error:
+        raise records.damaged() from error

@@ -1,4 +1,4 @@
-"""Templates give transformers' text and ids, with a byte-level and a SentencePiece-style tokenizer."""
+"""Templates give transformers' text and ids, with both kinds of tokenizer."""
 
 import copy
 import json

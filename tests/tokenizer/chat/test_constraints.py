@@ -122,6 +122,16 @@ def test_the_answer_after_any_reasoning_has_its_form(name, constraint, holds):
     assert all(holds(choice.text) for choice in Turn(name, constraint).walks(4))
 
 
+def test_a_forced_call_invents_no_argument_unless_its_schema_has_room_for_more():
+    def allows_another(**more):
+        tool = {"function": {"name": "f", "parameters": {"properties": {"a": {}}, **more}}}
+        turn = Turn("llama3", tools=[tool], tool_choice="required")
+        return turn.allows(FAMILIES["llama3"].written([("f", {"a": 1, "b": 2})]))
+
+    assert not allows_another()
+    assert allows_another(additionalProperties=True) and allows_another(required=["b"])
+
+
 def test_masks_start_after_the_reasoning():
     json_object = Constraint(json_object=True)
     may_think, thinks = Turn("hermes", json_object), Turn("deepseek_r1", json_object)

@@ -39,7 +39,7 @@ def encode(template, chat, vocabulary=BYTE_LEVEL):
     return chats.encode(chats.render(chat, 0))
 
 
-def everywhere(text):
+def everywhere(text, **fields):
     """A chat with this text in every string that a caller controls."""
     call = {"id": text, "function": {"name": text, "arguments": json.dumps({text: [text]})}}
     schema = {"properties": {text: {"description": text}}}
@@ -51,8 +51,8 @@ def everywhere(text):
             {"role": "tool", "content": text, "tool_call_id": text},
         ],
         tools=[{"function": {"name": "f", "description": text, "parameters": schema}}],
-        documents=[{"text": text}],
         chat_template_kwargs={"extra": text},
+        **fields,
     )
 
 
@@ -64,7 +64,8 @@ SHOWS_ALL = "<s>{{ messages }}{{ tools | tojson }}{{ documents }}{{ extra }}<|en
 @given(st.lists(st.sampled_from(["<s>", "</s>", "<|end|>", "<|", "end|>", "<", "s>", " ", "a"])))
 def test_no_string_of_a_caller_becomes_a_control_token(vocabulary, pieces):
     chats = ChatFormat(vocabulary, {"default": SHOWS_ALL})
-    marked = chats.render(everywhere("".join(pieces)), 0)
+    text = "".join(pieces)
+    marked = chats.render(everywhere(text, documents=[{"text": text}]), 0)
     ids = chats.encode(marked)
     assert [i for i in ids if i in vocabulary.special_ids] == [START, END_OF_TURN]
     assert vocabulary.decode(ids).replace(" ", "") == unmarked(marked).replace(" ", "")
@@ -171,7 +172,7 @@ def test_the_date_is_that_of_the_request():
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
         "{{ 'x' * 10**10 }}",
         "{{ 9 ** (9 ** 9) }}",
-        "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n=namespace(s='x') %}{% for _ in range(99) %}{% set n.s=n.s~n.s %}{% endfor %}",
     ],
 )
 def test_a_template_that_escapes_or_never_ends_fails_its_request(template, monkeypatch):

@@ -164,6 +164,22 @@ async def test_the_client_gets_reasoning_text_and_calls_streamed_and_not(puppet)
     assert (last.choices[0].message.content, last.choices[0].finish_reason) == ("Fine.", "stop")
 
 
+async def test_the_client_joins_choices_that_begin_out_of_order(puppet):
+    async def streamed():
+        asks = {"model": "model", "messages": HI, "n": 2, "logprobs": True}
+        async with puppet.client.chat.completions.stream(**asks) as stream:
+            return await stream.get_final_completion()
+
+    call = await puppet.asked(streamed())
+    for choice, letter in [(1, "b"), (0, "a")]:
+        ids = puppet.replica.pipeline.vocabulary.encode(letter)
+        puppet.scheduler.send(
+            0, choice, token_ids=ids, logprobs={"chosen": [-1]}, finish=pb.FINISH_GRAMMAR
+        )
+    found = [(c.index, c.message.content, len(c.logprobs.content)) for c in (await call).choices]
+    assert found == [(0, "a", 1), (1, "b", 1)]
+
+
 async def test_a_loop_is_an_unfinished_answer_with_its_reason(puppet):
     call = await puppet.asked(puppet.client.completions.create(model="model", prompt="a"))
     puppet.say("aaaa", pb.FINISH_LOOP)
@@ -184,7 +200,7 @@ async def test_an_impossible_token_has_a_logprob_that_json_can_hold(puppet):
 async def test_a_failure_in_mid_stream_is_raised_by_the_client(puppet):
     stream = await puppet.client.chat.completions.create(model="model", messages=HI, stream=True)
     puppet.say("a", finish=None)
-    assert (await anext(stream)).choices[0].delta.content == "a"
+    assert [(await anext(stream)).choices[0].delta.content for _ in range(2)] == ["", "a"]
     puppet.scheduler.send(0, failure={"kind": pb.FAILURE_KIND_NOT_FINITE, "message": "NaN logits"})
     with pytest.raises(openai.APIError, match="NaN logits") as caught:
         await anext(stream)

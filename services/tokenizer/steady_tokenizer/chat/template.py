@@ -88,6 +88,11 @@ class ChatTemplate:
     def render(self, chat: Chat, now: float) -> str:
         """The prompt, with a mark before each control token. Some templates write the date."""
         variables = template_variables(chat, self._habits)
+        if variables["documents"] and "documents" not in self._template.names:
+            raise RequestError(
+                "this model's chat template does not show documents: put them in a message",
+                param="documents",
+            )
         if not chat.continue_final_message:
             return self._fill(variables, now)
         variables["messages"][-1]["content"] = f"{chat.messages[-1].content}{_END_OF_MESSAGE} "

@@ -12,6 +12,10 @@ class StoreUnavailable(Exception):
     pass
 
 
+class DamagedRecord(Exception):
+    pass
+
+
 class State(StrEnum):
     RUNNING = "running"
     PAUSED = "paused"  # also what a running record is once its lease has run out

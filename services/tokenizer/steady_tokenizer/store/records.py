@@ -42,12 +42,16 @@ def decode(stored: Stored, tokenizer_digest: str) -> Record:
         batches = [RecordBatch.FromString(batch) for batch in stored.batches]
         error = _decode_error(stored.error) if stored.state is State.FAILED else None
     except (DecodeError, ValueError, KeyError) as cause:
-        raise RequestError("the record is damaged", Status.INTERNAL) from cause
+        raise damaged() from cause
     if header.tokenizer_digest != tokenizer_digest:
         raise RequestError(
             "the request was made with another tokenizer", Status.CONFLICT, code="other_tokenizer"
         )
     return Record(header, batches, stored.state, error)
+
+
+def damaged() -> RequestError:
+    return RequestError("the record is damaged", Status.INTERNAL, code="damaged_record")
 
 
 def _decode_error(stored: bytes) -> RequestError:

@@ -17,6 +17,7 @@ from redis.exceptions import RedisError
 from steady_common.errors import StartupError
 from steady_tokenizer.store.interface import (
     LEASE_SECONDS,
+    DamagedRecord,
     Standing,
     State,
     Store,
@@ -118,11 +119,14 @@ class RedisStore(Store):
 
     async def take_over(self, key: str, lease: str) -> Stored | None:
         [(state, flat)] = await self._call([self._script(_LOAD, key, lease)])
-        if (known := _state(state)) is None:
+        if not state:
             return None
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
-        batches = [fields[b"%d" % i] for i in range(int(fields[b"batches"]))]
-        return Stored(fields[b"header"], batches, known, fields.get(b"error", b""))
+        try:
+            batches = [fields[b"%d" % i] for i in range(int(fields[b"batches"]))]
+            return Stored(fields[b"header"], batches, State(state.decode()), fields[b"error"])
+        except (KeyError, ValueError) as error:
+            raise DamagedRecord from error
 
     async def cancel(self, key: str) -> State | None:
         [state] = await self._call([self._script(_CANCEL, key, "")])

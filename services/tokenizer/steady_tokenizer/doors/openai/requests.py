@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from steady_common.errors import RequestError
-from steady_common.protocol import MAX_TOP_LOGPROBS
+from steady_common.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
 
 T = TypeVar("T")
 
@@ -16,6 +16,13 @@ MAX_PROMPTS = 1024  # in one batch, times n
 def _whole(value: Any) -> Any:
     """Some languages write every number with a point."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _few_biases(value: Any) -> Any:
+    """Before pydantic, which would make an error of each bad one."""
+    if isinstance(value, dict) and len(value) > MAX_LOGIT_BIASES:
+        raise RequestError(f"logit_bias may hold {MAX_LOGIT_BIASES} entries", param="logit_bias")
+    return value
 
 
 Int = Annotated[int, Field(ge=-(2**63), le=2**63 - 1), BeforeValidator(_whole)]
@@ -30,6 +37,9 @@ class Part(BaseModel):
     """Clients send back what they got from any server, so a part may hold more than is declared."""
 
     model_config = ConfigDict(strict=True)
+
+    def model_post_init(self, context: Any) -> None:
+        """pydantic's core lets other threads run only while it calls back into Python."""
 
 
 class Options(BaseModel):
@@ -158,7 +168,7 @@ class Generating(Addressed):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_few_biases)] | None = None
     stop: str | List[str] | None = None
     stop_token_ids: List[TokenId] | None = None
     min_tokens: Int | None = None

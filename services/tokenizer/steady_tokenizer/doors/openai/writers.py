@@ -24,10 +24,15 @@ _CUT_SHORT = {
     generation_pb2.FINISH_REASON_LOOP: "loop",
     generation_pb2.FINISH_REASON_CANCELLED: "cancelled",
 }
+_EMPTY_MESSAGE: responses.AssistantMessage = {"role": "assistant", "content": "", "refusal": None}
 
 
 class Writer(ABC, Generic[Body, Written]):
     """Writes one HTTP request's answers: one for each of its prompts."""
+
+    _id_prefix: str
+    _whole_kind: responses.Kind
+    _chunk_kind: responses.Kind
 
     def __init__(self, body: Body, generations: Sequence[Generation]) -> None:
         self._body = body
@@ -39,6 +44,10 @@ class Writer(ABC, Generic[Body, Written]):
         options = body.stream_options or requests.StreamOptions()
         self._usage_always = bool(options.continuous_usage_stats)
         self._usage_at_end = bool(options.include_usage) or self._usage_always
+        self._echoes = bool(getattr(body, "echo", False))
+        self._scores_prompt = self._echoes or body.prompt_logprobs is not None
+        self._kind = self._chunk_kind if body.stream else self._whole_kind
+        self._envelope = self._new_envelope()
 
     def whole(self, answers: Sequence[Answer]) -> responses.Envelope:
         for prompt, answer in enumerate(answers):
@@ -62,7 +71,7 @@ class Writer(ABC, Generic[Body, Written]):
         body, prompt_tokens = self._body, len(self._generations[prompt].prompt_ids)
         shown = self._prompt_logprobs[prompt] or answer.prompt_logprobs
         at_start = prompt_tokens * (1 + len(shown[-1].top) if shown else 1)
-        if not (shown or body.return_token_ids or getattr(body, "echo", False)):
+        if not (shown or body.return_token_ids or self._echoes):
             at_start = 0
         entries = 0
         for choice in answer.choices:
@@ -88,7 +97,10 @@ class Writer(ABC, Generic[Body, Written]):
 
     def _note(self, prompt: int, answer: Answer) -> None:
         self._usages[prompt] = answer.usage
-        self._prompt_logprobs[prompt] += answer.prompt_logprobs
+        if self._scores_prompt:
+            self._prompt_logprobs[prompt] += answer.prompt_logprobs
+        if answer.HasField("info"):
+            self._envelope = self._new_envelope()
 
     def _choices(self, prompt: int, answer: Answer) -> Iterator[Written]:
         for choice in answer.choices:
@@ -113,11 +125,11 @@ class Writer(ABC, Generic[Body, Written]):
     def _must_show(self, choice: Choice) -> bool:
         return bool(choice.finish_reason or choice.logprobs or self._body.return_token_ids)
 
-    def _envelope(self, id_prefix: str, kind: responses.Kind) -> responses.Envelope:
+    def _new_envelope(self) -> responses.Envelope:
         info = self._generations[0].info
         envelope: responses.Envelope = {
-            "id": id_prefix + info.id,
-            "object": kind,
+            "id": self._id_prefix + info.id,
+            "object": self._kind,
             "created": info.created,
             "model": info.model,
             "system_fingerprint": info.numerics,
@@ -142,7 +154,22 @@ class Writer(ABC, Generic[Body, Written]):
 
 
 class ChatWriter(Writer[requests.ChatCompletionRequest, responses.ChatChoice]):
+    _id_prefix, _whole_kind, _chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
     _told_of_prompt = False
+
+    def _choices(self, prompt: int, answer: Answer) -> Iterator[responses.ChatChoice]:
+        # OpenAI's client joins a stream rightly only if its choices open in order, and empty.
+        # They wait for the first token, so that a timer of the first chunk times that.
+        if self._body.stream and answer.choices and not self._begun:
+            self._begun.update(range(self._n))
+            for index in range(self._n):
+                yield {
+                    "index": index,
+                    "finish_reason": None,
+                    "delta": _EMPTY_MESSAGE,
+                    "logprobs": None,
+                }
+        yield from super()._choices(prompt, answer)
 
     def _choice(
         self, prompt: int, choice: Choice, base: responses.ChatChoice, first: bool
@@ -157,20 +184,14 @@ class ChatWriter(Writer[requests.ChatCompletionRequest, responses.ChatChoice]):
             message["tool_calls"] = [_tool_call(call, streams) for call in choice.tool_calls]
         if not message and not self._must_show(choice):
             return None
-        # The role waits for the first token, so that a timer of the first chunk times that.
         if first:
-            content = None if choice.tool_calls else ""
-            message = {"role": "assistant", "content": content, "refusal": None, **message}
+            message = {**_EMPTY_MESSAGE, "content": None if choice.tool_calls else "", **message}
         base["delta" if streams else "message"] = message
         base["logprobs"] = logprobs.for_chat(choice.logprobs) if self._body.logprobs else None
         return base
 
     def _response(self, choices: Iterable[responses.ChatChoice]) -> responses.ChatCompletion:
-        kind: responses.Kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
-        response: responses.ChatCompletion = {
-            **self._envelope("chatcmpl-", kind),
-            "choices": choices,
-        }
+        response: responses.ChatCompletion = {**self._envelope, "choices": choices}
         if not self._told_of_prompt:
             self._told_of_prompt = True
             if self._body.return_token_ids:
@@ -181,6 +202,8 @@ class ChatWriter(Writer[requests.ChatCompletionRequest, responses.ChatChoice]):
 
 
 class CompletionWriter(Writer[requests.CompletionRequest, responses.CompletionChoice]):
+    _id_prefix, _whole_kind, _chunk_kind = "cmpl-", "text_completion", "text_completion"
+
     def __init__(
         self,
         body: requests.CompletionRequest,
@@ -219,7 +242,7 @@ class CompletionWriter(Writer[requests.CompletionRequest, responses.CompletionCh
         return base
 
     def _response(self, choices: Iterable[responses.CompletionChoice]) -> responses.Completion:
-        return {**self._envelope("cmpl-", "text_completion"), "choices": choices}
+        return {**self._envelope, "choices": choices}
 
 
 def _tool_call(call: ToolCall, streams: bool) -> responses.ToolCall:
