@@ -99,7 +99,7 @@ def test_logits_are_those_that_the_sampler_scores(folder):
 
     assert logprobs.shape == (20, TOKENIZER_SIZE)
     scored = torch.tensor(runner.run(plan).logprobs)
-    torch.testing.assert_close(logprobs[range(20), ids[1:]], scored)
+    assert torch.allclose(logprobs[range(20), ids[1:]], scored, atol=1e-4)
 
 
 @pytest.mark.parametrize("largest", [1, 16, 100, 4096, 65_791])

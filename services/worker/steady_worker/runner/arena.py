@@ -5,6 +5,7 @@ and a whole arena crosses in one transfer.
 """
 
 import math
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,17 @@ class Arena:
         self._device = torch.zeros(size, dtype=torch.int32, device=device) if staged else self._host
         self.host = {name: view.numpy() for name, view in self._views(self._host, fields).items()}
         self.device = self._views(self._device, fields)
+        self._flat = {name: values.reshape(-1).data for name, values in self.host.items()}
+
+    # A pass leaves the CPU's caches cold, and numpy then takes several times as long as these.
+
+    def write(self, **fields: list[int]) -> None:
+        """Set the leading words of int32 fields."""
+        for name, values in fields.items():
+            self._flat[name][: len(values)] = array("i", values)
+
+    def read(self, name: str, count: int) -> list[Any]:
+        return self._flat[name][:count].tolist()
 
     def upload(self) -> None:
         """It does not wait: write nothing more until the device has been waited for."""

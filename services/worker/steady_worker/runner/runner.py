@@ -1,5 +1,6 @@
 """Fills the step buffers from a `Pass`, runs the model and the sampler, and reads what came."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,39 +69,49 @@ class Runner:
         self._outputs = Arena(outputs, device, staged)
         self._forward = Captures(kernels, self._call_forward)
         self._sampler = Captures(kernels, self._call_sampler)
+        self._whole_pass: Callable[[], None] | None = None
 
     def allocate_kv(self, blocks: int) -> None:
         """Replace the KV pool, and drop the captures that point into the old one."""
         self._forward.clear()
         self._sampler.clear()
+        self._whole_pass = None
         self.model.allocate_kv(blocks)
         self.kv_blocks = blocks
 
     def capture(self) -> None:
-        for count in ("tokens", "sequences", "draws"):
-            self._inputs.host[count][0] = 0
+        self._inputs.write(tokens=[0], sequences=[0], draws=[0])
         self._inputs.upload()
         tokens, draws = self.capacity.batch_tokens, self.capacity.logit_rows
-        self._forward.capture(graph_sizes(tokens) if self._staged else [tokens])
-        self._sampler.capture(graph_sizes(draws) if self._staged else [draws])
+        if self._staged:
+            self._forward.capture(graph_sizes(tokens))
+            self._sampler.capture(graph_sizes(draws))
+        else:
+            self._whole_pass = self.kernels.capture(self._call_whole_pass)
+            self._sampler.capture([draws])
         self.wait()
 
     def run(self, plan: Pass) -> Drawn:
         """The host waits for the device once, or once a slice if the draws need several."""
+        count = self._stage(plan)
+        if self._whole_pass is not None:
+            self._whole_pass()
+        else:
+            self._forward.run(len(plan.token_ids))
+            if count:
+                self._sampler.run(count)
         drawn = Drawn()
-        count = self._start(plan)
-        while count:
+        self._collect(count, drawn)
+        while len(drawn.status) < len(plan.draw_rows):
+            count = self._stage_draws(plan, len(drawn.status))
             self._sampler.run(count)
             self._collect(count, drawn)
-            if len(drawn.status) == len(plan.draw_rows):
-                return drawn
-            count = self._stage_draws(plan, len(drawn.status))
-        self.wait()
         return drawn
 
     def logits(self, plan: Pass) -> Tensor:
         """Run a pass and return its draws' float32 logits, on the host, to measure a model by."""
-        count, done = self._start(plan), 0
+        count, done = self._stage(plan), 0
+        self._forward.run(len(plan.token_ids))
         slices = [torch.empty(0, self.vocab_size)]
         while count:
             slices.append(self._call_head(count)[:count].to("cpu", copy=True))
@@ -114,50 +125,57 @@ class Runner:
         if self._on_cuda:
             torch.cuda.current_stream(self.kernels.device).synchronize()
 
-    def _start(self, plan: Pass) -> int:
-        """Launch the forward pass, with the first slice of draws staged. Return that one's size."""
-        host, tokens, starts = self._inputs.host, len(plan.token_ids), plan.starts
-        host["tokens"][0] = tokens
-        host["sequences"][0] = len(starts) - 1
-        host["token_ids"][:tokens] = plan.token_ids
-        host["positions"][:tokens] = plan.positions
-        host["slots"][:tokens] = plan.slots
-        host["starts"][: len(starts)] = starts
+    def _stage(self, plan: Pass) -> int:
+        """The tokens and the first slice of draws. Return that slice's size."""
+        self._inputs.write(
+            tokens=[len(plan.token_ids)],
+            sequences=[len(plan.starts) - 1],
+            token_ids=plan.token_ids,
+            positions=plan.positions,
+            slots=plan.slots,
+            starts=plan.starts,
+        )
         self.slots.prepare(plan)
-        count = self._stage_draws(plan, 0)
-        self._forward.run(tokens)
-        return count
+        return self._stage_draws(plan, 0)
 
     def _stage_draws(self, plan: Pass, first: int) -> int:
-        host = self._inputs.host
         rows = plan.draw_rows[first : first + self.capacity.logit_rows]
         count = len(rows)
-        host["draws"][0] = count
-        host["rows"][:count] = rows
-        host["draw_slots"][:count] = [plan.slots[row] for row in rows]
-        host["draw_positions"][:count] = [plan.positions[row] + 1 for row in rows]
-        host["forced_ids"][:count] = plan.forced_ids[first : first + count]
-        host["mask_rows"][:count] = -1
+        mask_rows = [-1] * count
         if plan.masks:
             masked = [draw for draw in plan.masks if first <= draw < first + count]
             for mask_row, draw in enumerate(masked):
-                host["mask_rows"][draw - first] = mask_row
+                mask_rows[draw - first] = mask_row
                 self._masks.host["masks"][mask_row] = np.frombuffer(plan.masks[draw], "<i4")
             self._masks.upload_rows("masks", len(masked))
-        self._inputs.upload()
+        self._inputs.write(
+            draws=[count],
+            rows=rows,
+            draw_slots=[plan.slots[row] for row in rows],
+            draw_positions=[plan.positions[row] + 1 for row in rows],
+            forced_ids=plan.forced_ids[first : first + count],
+            mask_rows=mask_rows,
+        )
+        if self._staged:
+            self._inputs.upload()
         return count
 
     def _collect(self, count: int, drawn: Drawn) -> None:
-        self._outputs.download()
-        self.wait()
-        host = self._outputs.host
-        drawn.status += host["status"][:count].tolist()
-        drawn.token_ids += host["token_ids"][:count].tolist()
-        drawn.hashes += host["hashes"][:count].tolist()
+        outputs = self._outputs
+        if self._staged:
+            outputs.download()
+            self.wait()
+        drawn.status += outputs.read("status", count)
+        drawn.token_ids += outputs.read("token_ids", count)
+        drawn.hashes += outputs.read("hashes", count)
         if self.slots.wanting_logprobs:
-            drawn.logprobs += host["logprobs"][:count].tolist()
-            drawn.top_ids += host["top_ids"][:count].tolist()
-            drawn.top_logprobs += host["top_logprobs"][:count].tolist()
+            drawn.logprobs += outputs.read("logprobs", count)
+            drawn.top_ids += outputs.host["top_ids"][:count].tolist()
+            drawn.top_logprobs += outputs.host["top_logprobs"][:count].tolist()
+
+    def _call_whole_pass(self) -> None:
+        self._call_forward(self.capacity.batch_tokens)
+        self._call_sampler(self.capacity.logit_rows)
 
     def _call_forward(self, limit: int) -> None:
         inputs = self._inputs.device
