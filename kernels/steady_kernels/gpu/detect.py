@@ -107,8 +107,8 @@ def _require_usable_gpu(index: int) -> None:
     name = names[index]
     if torch.version.cuda is None:
         raise BackendError(
-            f"This machine has a GPU ({name}), but torch {torch.__version__} was built without CUDA. "
-            f"Run pip uninstall torch, then pip install 'steadyserve[gpu]', {ON_THE_CPU}."
+            f"This machine has a GPU ({name}), but torch {torch.__version__} was built without "
+            f"CUDA. Run pip uninstall torch, then pip install 'steadyserve[gpu]', {ON_THE_CPU}."
         )
     if not torch.cuda.is_available():
         raise BackendError(

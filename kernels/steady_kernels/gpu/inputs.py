@@ -131,7 +131,7 @@ def _scale(largest: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _quantize(scaled: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT.codes == "fp8":  # noqa: SIM108
+    if FORMAT.codes == "fp8":
         codes = fp8_bytes(scaled)
     else:
         # Adding 1.5 * 2 ** 23 rounds to an integer, and leaves it in the lowest bits.

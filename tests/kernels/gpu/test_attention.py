@@ -1,0 +1,102 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from steady_kernels import checks
+from steady_kernels.buffers import Batch
+from steady_kernels.checks.harness import activations, live_rows, output, require_close
+from steady_kernels.shapes import AttentionShape
+
+PLAIN = AttentionShape(2, 1, 32, 32, 32, 0.2)
+SHAPES = {
+    "grouped": AttentionShape(6, 2, 32, 32, 32, 0.2),
+    "heads of 80, half turned": AttentionShape(1, 1, 80, 80, 40, 0.1),
+    "window": replace(PLAIN, window=12),
+    "latent": AttentionShape(3, 1, 56, 40, 16, 0.2, rope_adjacent=True, latent=True),
+    "wide latent": AttentionShape(2, 1, 576, 512, 64, 0.05, rope_adjacent=True, latent=True),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_attention_matches_the_reference_in_prefill_chunks_and_decode(kernels, name):
+    checks.check_attention(kernels, SHAPES[name], lengths=(37, 5))
+
+
+class Sequence:
+    """Random keys and values, put straight into the cache's last blocks, in reverse order."""
+
+    def __init__(self, kernels, shape, length, blocks=None):
+        self.kernels, self.shape = kernels, shape
+        used = -(-length // kernels.block_size)
+        self.cache = kernels.allocate_kv(shape, blocks or used)
+        self.table = self.ints([range((blocks or used) - 1, (blocks or used) - used - 1, -1)])
+        self.entries = activations(used * kernels.block_size, 64)
+        self.cache.entries[-used:, 0] = self.entries.view(used, -1, 64).flip(0).to(kernels.device)
+        self.q = activations(length, shape.heads, 32, seed=1)
+
+    def ints(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
+
+    def batch(self, first, end):
+        rows, slots = live_rows(self.kernels, end - first), self.ints([0] * (end - first))
+        positions, starts = self.ints(range(first, end)), self.ints([0, end - first])
+        return Batch(rows, live_rows(self.kernels, 1), slots, positions, slots, starts, self.table)
+
+    def write(self, position, entry):
+        """Through angles that turn nothing."""
+        device = self.kernels.device
+        self.entries[position] = entry
+        k, v = entry.to(device, torch.bfloat16).view(1, 1, 64).split(32, -1)
+        q = torch.zeros(1, self.shape.heads, 32, dtype=torch.bfloat16, device=device)
+        angles = torch.tensor([1.0] * 16 + [0.0] * 16, device=device).repeat(position + 1, 1)
+        batch = self.batch(position, position + 1)
+        self.kernels.rope_and_cache(q, k, v, angles, self.cache, self.shape, batch)
+
+    def attend(self, first, end):
+        kernels, batch = self.kernels, self.batch(first, end)
+        out = output(kernels, batch.tokens, self.shape.heads, 32)
+        q = self.q[first:end].to(kernels.device, torch.bfloat16)
+        kernels.attention(q, self.cache, self.shape, batch, out)
+        return out.cpu().float()
+
+    def expected(self, position):
+        first = max(0, position + 1 - self.shape.window) if self.shape.window else 0
+        keys, values = self.entries[first : position + 1].split(32, -1)
+        return ((self.q[position] @ keys.T * self.shape.scale).softmax(-1) @ values)[None]
+
+
+# Segments have 256 positions up to position 4096, and 512 after it.
+@pytest.mark.parametrize(("position", "window"), [(513, 0), (513, 255), (4610, 700)])
+def test_segments_give_the_same_bits_side_by_side_and_in_turn(kernels, position, window):
+    sequence = Sequence(kernels, replace(PLAIN, window=window), position + 4)
+    kernels.gpu.processors = 100
+    decoded = sequence.attend(position, position + 1)
+    require_close("attention", decoded, sequence.expected(position), 0.01)
+
+    for kernels.gpu.processors in (0.25, 0.5):  # room for one program, then for two
+        in_a_chunk = sequence.attend(position - 5, position + 4)
+        assert torch.equal(in_a_chunk[5:6], decoded)
+
+
+def test_a_cache_may_pass_two_billion_elements(kernels):
+    try:
+        sequence = Sequence(kernels, PLAIN, 20, blocks=2**31 // (16 * 64) + 2)
+    except RuntimeError as error:
+        pytest.skip(f"4 GiB could not be reserved: {error}")
+
+    sequence.write(19, activations(64, seed=5) * 4)
+
+    require_close("attention", sequence.attend(19, 20), sequence.expected(19), 0.01)
+
+
+@pytest.mark.parametrize("place", [3, 40], ids=["key", "value"])
+def test_an_entry_that_is_not_finite_reaches_only_the_tokens_that_see_it(kernels, place):
+    sequence = Sequence(kernels, replace(PLAIN, window=4), 12)
+    before = sequence.attend(0, 12)
+
+    sequence.write(5, activations(64).index_fill(0, torch.tensor(place), torch.inf))
+
+    after, unaffected = sequence.attend(0, 12), [0, 1, 2, 3, 4, 9, 10, 11]
+    assert after[5:9].isnan().all()
+    assert torch.equal(after[unaffected], before[unaffected])

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from steady_kernels import checks
+from steady_kernels.buffers import MAX_TOP_LOGPROBS, Draws, Samples
+from steady_kernels.checks.harness import activations, live_rows
+from steady_kernels.reference import ReferenceKernels
+from steady_worker.runner import Pass, Sampling
+from steady_worker.runner.slots import Slots
+
+VOCAB = 5003  # more than one block of the kernel's
+
+
+@pytest.mark.parametrize("vocab", [283, VOCAB])
+def test_the_sampler_matches_the_reference_and_is_invariant(kernels, vocab):
+    checks.check_sampler(kernels, vocab)
+
+
+def draw(kernels, logits, sampling, count=6):
+    """A token for each of `count` positions."""
+    device = kernels.device
+    slots = Slots(1, 16, 16, device, staged=True)
+    slots.begin(0, sampling)
+    slots.prepare(Pass())
+
+    def ints(*shape, value=0):
+        return torch.full(shape, value, dtype=torch.int32, device=device)
+
+    positions, none = torch.arange(count, device=device).int(), ints(count, value=-1)
+    draws = Draws(live_rows(kernels, count), ints(count), positions, none, none, ints(1, 160))
+    top = ints(count, MAX_TOP_LOGPROBS)
+    out = Samples(ints(count), ints(count), ints(count).float(), top, top.float(), ints(count))
+    kernels.sample(logits.repeat(count, 1).to(device), slots.tables, draws, out)
+    return out.token_ids.tolist()
+
+
+def crowded():
+    """Its best tokens come in pairs that one thread reads."""
+    logits = activations(VOCAB)
+    logits[[7, 4096 + 7, 9, 4096 + 9]] = torch.tensor([9.0, 8.9, 8.8, 8.7])
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("logits", "limits"),
+    [
+        (crowded(), {"top_k": 3, "temperature": 50.0}),
+        (activations(VOCAB), {"top_k": 4500, "temperature": 50.0}),
+        (activations(VOCAB), {"top_k": 2**31 - 1}),
+        (torch.zeros(VOCAB), {"top_k": 2}),
+        (torch.zeros(VOCAB), {"top_p": 0.001}),
+        (activations(VOCAB), {"top_p": 1e-30}),
+        (activations(VOCAB) - 1e4, {"min_p": 1.0}),
+        (activations(VOCAB), {"temperature": 1e-30}),
+    ],
+)
+def test_limits_at_their_edges_keep_the_reference_tokens(kernels, logits, limits):
+    sampling = Sampling(**{"temperature": 1.0, "seed": 2**64 - 3} | limits)
+
+    assert draw(kernels, logits, sampling) == draw(ReferenceKernels(), logits, sampling)
