@@ -78,6 +78,7 @@ class Bench:
             step = Step()
             spec = step.admissions.add(attempt=attempt).spec
             spec.prompt_ids.extend(prompt)
+            spec.choice = attempt
             spec.parameters.CopyFrom(parameters)
             needed = -(-(len(prompt) + parameters.max_tokens) // self.hello.block_size)
             new_blocks = list(itertools.islice(blocks, needed))

@@ -9,21 +9,27 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 option(STEADY_IN_PLACE "Put the module in the source package" OFF)
+set(STEADY_PROGRAM "" CACHE FILEPATH "A program to build on the kernels, in place of the module")
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
 
 # Every rounding is written in the source. These come after the user's CXXFLAGS, so they win.
 add_compile_options(-fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
 
 set(package "${CMAKE_CURRENT_SOURCE_DIR}/steady_kernels/cpu")
-set(sources attention device matmul module pool routing rowwise sampler weights)
+set(sources attention device matmul pool routing rowwise sampler weights)
 list(TRANSFORM sources REPLACE ".+" "${package}/csrc/\\0.cpp")
-nanobind_add_module(_native NOMINSIZE ${sources})
+if(STEADY_PROGRAM)
+  add_executable(_native "${STEADY_PROGRAM}" ${sources})
+  target_include_directories(_native PRIVATE "${package}/csrc")
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NOMINSIZE "${package}/csrc/module.cpp" ${sources})
+endif()
 target_compile_options(_native PRIVATE -O2)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

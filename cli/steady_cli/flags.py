@@ -204,7 +204,10 @@ def given_values(args: argparse.Namespace, options: Sequence[Option]) -> dict[st
         if value is not None:
             values[option.name] = tuple(value) if option.kind is tuple else value
     if "model" in flags and "model" not in values:
-        raise StartupError("name a model, ahead of the flags: a Hugging Face name or a folder")
+        raise StartupError(
+            "name a model, ahead of the flags: a folder, or a Hugging Face name such as "
+            "HuggingFaceTB/SmolLM2-360M-Instruct"
+        )
     return values
 
 

@@ -1,0 +1,171 @@
+"""A row's bits depend on that row alone, and are the same on every instruction set."""
+
+import hashlib
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from steady_kernels.checks.random_weights import take_outputs
+from steady_kernels.cpu import CpuKernels
+from steady_kernels.cpu.kernels import ARITHMETIC_VERSION
+from steady_kernels.shapes import Routing, WeightShape
+from steady_kernels.weights import ExpertWeights
+from tests.kernels.cpu import cases
+from tests.kernels.cpu.cases import HEADS, WEIGHTS, floats, live, same_bits
+
+# Add a line for each new version, and never edit one.
+DIGESTS = {2: "DIGEST"}
+
+
+@pytest.fixture(scope="module", params=[2, 3, 7])
+def threaded(request):
+    return CpuKernels(request.param)
+
+
+def mixed_experts(count):
+    kinds = list(WEIGHTS.values())
+
+    def part(index, outputs, inputs):
+        return cases.weight(
+            replace(kinds[index % len(kinds)], outputs=outputs, inputs=inputs), index
+        )
+
+    return [
+        ExpertWeights(part(e, 48, 64), part(e + e % 2, 48, 64), part(e + 5, 64, 48))
+        for e in range(count)
+    ]
+
+
+def every_result(kernels):
+    for shape in WEIGHTS.values():
+        x, gate, up = floats(53, shape.inputs), cases.weight(shape), cases.weight(shape, 10)
+        yield cases.linear(kernels, x, gate)
+        yield cases.gated(kernels, x, gate, up)
+        kernels.embed(kernels.pack([up]), cases.ints([0, 32]), x, live(2))
+        yield x
+    for shape in HEADS.values():
+        yield cases.Sequences(kernels, shape, 141).run_whole()
+
+    x, residual, out = floats(30, 1001), floats(30, 1001, seed=1), torch.empty(30, 1001)
+    kernels.add_rms_norm(x, residual, floats(1001), 1e-5, out, live(30))
+    yield from (residual, out)
+
+    for routing in (Routing(12, 3), Routing(12, 3, True, 3, 2, 2, scale=2.5)):
+        ids, weights, out = torch.empty(30, 3).int(), torch.empty(30, 3), torch.empty(30, 64)
+        kernels.route(floats(30, 12), floats(12) / 8, routing, ids, weights, live(30))
+        parts = cases.experts(kernels, floats(30, 64), mixed_experts(12), ids)
+        kernels.combine_experts(parts, weights, floats(30, 64), out, live(30))
+        yield from (ids, weights, out)
+
+    tables, draws, samples = cases.sampling(30, 2001)
+    kernels.sample(floats(30, 2001) * 4, tables, draws, samples)
+    yield from vars(samples).values()
+
+
+def digest(kernels):
+    total = hashlib.sha256()
+    for result in every_result(kernels):
+        assert result.isfinite().all()  # a NaN's bits are not promised
+        total.update(result.numpy().tobytes())
+    return total.hexdigest()[:16]
+
+
+def test_every_instruction_set_gives_this_versions_bits(each_isa):
+    """This is why `numerics` names no instruction set."""
+    assert digest(each_isa) == DIGESTS[ARITHMETIC_VERSION], "if on purpose, raise the version"
+    assert each_isa.numerics == CpuKernels(2).numerics
+
+
+def test_threads_change_no_bit(threaded):
+    assert digest(threaded) == DIGESTS[ARITHMETIC_VERSION]
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_row_count_and_place_change_no_bit(each_isa, name):
+    shape = WEIGHTS[name]
+    x, packed = floats(110, shape.inputs), each_isa.pack([cases.weight(shape)])
+    whole, out = torch.empty(2, len(x), shape.outputs)
+    each_isa.linear(x, packed, whole, live(len(x)))
+    for count in [*range(1, 15), 47, 48, 49, 97]:
+        each_isa.linear(x[-count:], packed, out, live(count))
+        assert same_bits(out[:count], whole[-count:]), count
+
+
+def test_rows_that_take_several_rounds_change_no_bit(kernels, threaded):
+    weight = cases.weight(WeightShape(33, 4096, cases.INT4, 32))
+    x = floats(301, 4096)
+    few = torch.cat([cases.linear(kernels, some, weight) for some in x.split(50)])
+    assert same_bits(cases.linear(threaded, x, weight), few)
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_a_slice_of_columns_keeps_its_bits(kernels, name):
+    shape = WEIGHTS[name]
+    x, gate, up = floats(9, shape.inputs), cases.weight(shape), cases.weight(shape, 10)
+    for columns in torch.arange(shape.outputs).split(17):
+        own_gate, own_up = take_outputs(gate, columns), take_outputs(up, columns)
+        whole = cases.linear(kernels, x, gate), cases.gated(kernels, x, gate, up)
+        assert same_bits(cases.linear(kernels, x, own_gate), whole[0][:, columns])
+        assert same_bits(cases.gated(kernels, x, own_gate, own_up), whole[1][:, columns])
+
+
+def test_an_expert_gives_a_row_the_same_bits_in_any_company(kernels, threaded):
+    weights, x = mixed_experts(6), floats(200, 64)
+    ids = cases.integers(6, 200, 2).int()
+    whole = cases.experts(threaded, x, weights, ids)
+    assert same_bits(cases.experts(kernels, x[7:8], weights, ids[7:8]), whole[7:8])
+    elsewhere = whole.masked_fill((ids < 4)[..., None], 0)
+    assert same_bits(cases.experts(kernels, x, weights[4:], ids, first=4), elsewhere)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_chunks_neighbours_and_threads_change_no_bit_of_attention(kernels, threaded, name):
+    length, chance = 290, random.Random(0)
+    whole = cases.Sequences(kernels, HEADS[name], length, slots=2).run_whole()
+    chunked, done = cases.Sequences(threaded, HEADS[name], length, slots=2), [0, 0]
+    while waiting := [slot for slot in (0, 1) if done[slot] < length]:
+        chunks = []
+        for slot in chance.sample(waiting, chance.randint(1, len(waiting))):
+            end = min(length, done[slot] + chance.choice([1, 1, 1, 2, 3, 7, 16, 45]))
+            chunks.append((slot, done[slot], end))
+            done[slot] = end
+        chunked.run(*chunks)
+    assert same_bits(chunked.out, whole)
+
+
+def test_a_slice_of_heads_keeps_its_bits(kernels):
+    whole = cases.Sequences(kernels, HEADS["grouped"], 140)
+    own = cases.Sequences(kernels, replace(whole.shape, heads=2, kv_heads=1), 140)
+    own.q, own.k, own.v = whole.q[:, :, 4:6], whole.k[:, :, 1:2], whole.v[:, :, 1:2]
+    assert same_bits(own.run_whole(), whole.run_whole()[:, :, 4:6])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("name", ["int4", "int8 zeros", "fp8 blocks", "bfloat16"])
+def test_a_bad_input_spoils_its_own_row_alone(each_isa, name, bad):
+    weight, x = cases.weight(WEIGHTS[name]), floats(8, WEIGHTS[name].inputs)
+    sound = cases.linear(each_isa, x, weight)
+    x[3, 40] = bad
+    got, others = cases.linear(each_isa, x, weight), torch.arange(8) != 3
+    assert not got[3].isfinite().any()
+    assert same_bits(got[others], sound[others])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("where", ["q", "k", "v"])
+def test_a_bad_token_spoils_only_the_queries_that_see_it(each_isa, where, bad):
+    sound, spoiled = (cases.Sequences(each_isa, HEADS["window"], 160, slots=2) for _ in range(2))
+    getattr(spoiled, where)[0, 120, :, 5] = bad
+    reached = torch.zeros(2, 160, dtype=torch.bool)
+    reached[0, 120 : 121 if where == "q" else 120 + spoiled.shape.window] = True
+    assert spoiled.run_whole()[reached].isnan().all()
+    assert same_bits(spoiled.out[~reached], sound.run_whole()[~reached])
+
+
+def test_an_id_outside_the_table_spoils_its_own_row_alone(kernels):
+    table, out = cases.weight(WEIGHTS["int4"]), torch.zeros(3, 128)
+    kernels.embed(kernels.pack([table]), cases.ints([-1, 5, 64]), out, live(3))
+    assert out[[0, 2]].isnan().all()
+    assert torch.equal(out[1], table.dequantize()[5])
