@@ -97,9 +97,8 @@ class Bench:
         return run
 
 
-def sampling(max_tokens: int, temperature: float = 0.0, **others: object) -> Parameters:
-    neutral = {"top_p": 1, "repetition_penalty": 1}
-    return Parameters(max_tokens=max_tokens, temperature=temperature, **neutral | others)
+def sampling(max_tokens: int, temperature: float = 0.0) -> Parameters:
+    return Parameters(max_tokens=max_tokens, temperature=temperature, top_p=1, repetition_penalty=1)
 
 
 def our_rate(bench: Bench, row: Row) -> float:

@@ -163,7 +163,8 @@ def profile(kernels: TimedKernels, runner: Runner, passes: list[Pass], rounds: i
     kernels.spent = None
     runner.capture()
     seconds = sum(best_seconds(partial(runner.run, plan), rounds) for plan in passes)
-    kernels.spent = spent = Counter()
+    spent: Counter[str] = Counter()
+    kernels.spent = spent
     runner.capture()
     for plan in passes:
         runner.run(plan)

@@ -63,7 +63,7 @@ def measure(kernels: object, on_gpu: bool) -> None:
         speeds = decode.run(bench, SMALL_LLAMA, (1, 2), prompt=2, steps=1)
 
     print_header("The targets, which are for an H100.", "what", "target", "measured", "met")
-    results = [("int4 gain", TARGET_GAIN, gain)]
+    results: list[tuple[str, float, float | None]] = [("int4 gain", TARGET_GAIN, gain)]
     results += [(f"tokens/s x{n}", target, speeds.get(n)) for n, target in TARGET_SPEEDS.items()]
     for name, target, value in results:
         if on_gpu and value is not None:

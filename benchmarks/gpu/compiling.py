@@ -130,6 +130,6 @@ def _variant(options: dict[str, Any]) -> str:
         words += [name for name in ("grouped", "quantized_inputs") if getattr(form, name)]
     if shape := options.get("SHAPE"):
         words.append(f"keys {shape.key_dim}")
-    if hasattr(tile := options.get("TILE"), "rows"):
+    if (tile := options.get("TILE")) and hasattr(tile, "rows"):
         words.append(f"{tile.rows}x{tile.outputs}")
     return " ".join(words)

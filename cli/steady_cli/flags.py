@@ -31,7 +31,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **details: Any) -> None:
         layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32)
-        super().__init__(**{"allow_abbrev": False, "formatter_class": layout} | details)
+        defaults: dict[str, Any] = {"allow_abbrev": False, "formatter_class": layout}
+        super().__init__(**defaults | details)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         parsed, unknown = self.parse_known_args([_with_dashes(a) for a in args], namespace)

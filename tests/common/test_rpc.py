@@ -82,9 +82,11 @@ def test_bad_credentials_are_named(tmp_path):
 
 
 async def test_a_port_is_never_shared():
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
-        with pytest.raises(StartupError, match="cannot listen"):
-            links().server("127.0.0.1", other.getsockname()[1])
+    with (
+        socket.create_server(("127.0.0.1", 0), reuse_port=True) as other,
+        pytest.raises(StartupError, match="cannot listen"),
+    ):
+        links().server("127.0.0.1", other.getsockname()[1])
 
 
 @pytest.mark.parametrize("host", ["10.0.0.1", "::1", "a_b.steady.svc.cluster.local."])

@@ -110,7 +110,7 @@ def make(given: dict[str, Any], ports: Ports) -> Launch:
     if is_later_host:
         return Launch([workers], None, drain_seconds)
 
-    front = shared | _public_ports(given, ports)
+    front: dict[str, Any] = shared | _public_ports(given, ports)
     doors = TokenizerSettings(
         **{o.name: front[o.name] for o in TOKENIZER.options if o.name in front}
     )

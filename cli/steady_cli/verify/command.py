@@ -110,7 +110,7 @@ def _client(url: str, settings: VerifySettings) -> httpx.AsyncClient:
     trust = ssl.create_default_context(cadata=pem.decode("ascii", "ignore")) if pem else True
     return httpx.AsyncClient(
         base_url=url,
-        headers={"Authorization": f"Bearer {settings.key}".encode()} if settings.key else {},
+        headers={b"Authorization": f"Bearer {settings.key}".encode()} if settings.key else {},
         verify=trust,
         timeout=None,
         # A connection that a server has timed out meanwhile would count as its failure.

@@ -114,7 +114,8 @@ class InterpretedDevice(Device):
             kernel[grid](*args, **options)
 
     def _record(self, forward: Call) -> Call:
-        self._recorded = calls = []
+        calls: list[Callable[[], None]] = []
+        self._recorded = calls
         forward()
 
         def replay() -> None:

@@ -12,7 +12,8 @@ _WORD = 0xFFFFFFFF
 
 def philox(counter: list[np.ndarray], key: tuple[int, int]) -> np.ndarray:
     """Philox4x32-10 of each counter, as [counters, 4] words."""
-    a, b, c, d = (word.astype(np.uint64) for word in counter)
+    wide: list[np.ndarray] = [word.astype(np.uint64) for word in counter]
+    a, b, c, d = wide
     low, high = key
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57

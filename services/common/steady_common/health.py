@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from steady_common.rpc import SERVER_OPTIONS, bind
 
-_Reply = health_pb2.HealthCheckResponse
+_Reply: TypeAlias = health_pb2.HealthCheckResponse
 _MAX_REQUEST_BYTES = 1024
 _MAX_OPEN_CALLS = 256
 

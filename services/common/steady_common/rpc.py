@@ -152,7 +152,7 @@ class InnerLinks:
 
     async def authorize(self, context: grpc.aio.ServicerContext[Any, Any]) -> None:
         """The first line of every inner handler."""
-        given = dict(context.invocation_metadata() or ()).get(SECRET_HEADER, b"")
+        given: Any = dict(context.invocation_metadata() or ()).get(SECRET_HEADER, b"")
         if self._secret and not hmac.compare_digest(given, self._secret):
             await context.abort(
                 grpc.StatusCode.UNAUTHENTICATED, "the inner secret is missing or wrong"

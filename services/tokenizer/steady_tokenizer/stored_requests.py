@@ -25,7 +25,7 @@ class StoredRequests:
         await self._recorder.flush()  # so that a caller sees what has just ended here
         with _reaching_store():
             stored = await self._store.load(key)
-        return stored and records.decode(stored, self._tokenizer_digest)
+        return records.decode(stored, self._tokenizer_digest) if stored else None
 
     async def take_over(self, key: str) -> tuple[Record, Recording]:
         """A former writer goes on serving its own reader, but no longer writes."""

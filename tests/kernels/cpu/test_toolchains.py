@@ -1,4 +1,4 @@
-"""Other compilers, and Arm under an emulator, give the same bits. Each build takes a minute or so."""
+"""Other compilers, and Arm under an emulator, give the same bits."""
 
 import os
 import shutil

@@ -23,7 +23,8 @@ ASK = [{"role": "user", "content": "Name three colours, with an emoji for each."
 SAMPLED = {"seed": 7, "temperature": 0.9, "n": 2, "max_tokens": 16}
 EXTRAS = {"top_k": 40, "min_p": 0.02, "repetition_penalty": 1.1, "min_tokens": 4}
 WITH_TOOLS_AND_REASONING = (
-    "{% if tools %}<|im_start|>system\nCall {{ tools | map(attribute='function.name') | join(' or ') }}"
+    "{% if tools %}<|im_start|>system\n"
+    "Call {{ tools | map(attribute='function.name') | join(' or ') }}"
     ' as <tool_call>{"name": ..., "arguments": ...}</tool_call><|im_end|>\n{% endif %}'
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n{% if enable_thinking %}<think>\n{% endif %}"

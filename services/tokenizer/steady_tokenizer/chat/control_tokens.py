@@ -107,7 +107,7 @@ class ControlTokens:
         """For a control token that the model's merges or pieces can also reach from text."""
         model = self._tokenizer.model
         spelling = self._tokenizer.id_to_token(token_id)
-        if spelling == getattr(model, "unk_token", None):
+        if spelling is None or spelling == getattr(model, "unk_token", None):
             return [token_id]
         return [token.id for letter in spelling for token in model.tokenize(letter)]
 

@@ -79,7 +79,8 @@ def make_server(pipeline: Pipeline, probes: Probes) -> tuple[grpc.aio.Server, in
         options.append(("grpc.max_connection_age_ms", age_ms))
     server = grpc.aio.server(options=options)
 
-    service, handlers = _Inference(pipeline), {}
+    service = _Inference(pipeline)
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in _SERVICE.methods:
         # GenerateStreamRequest has GenerateRequest's fields, so its bytes are read as one.
         request_name = method.input_type.name.replace("GenerateStream", "Generate")

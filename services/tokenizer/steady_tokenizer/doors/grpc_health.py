@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from steady_common.health import Probes
 
-_Reply = health_pb2.HealthCheckResponse
+_Reply: TypeAlias = health_pb2.HealthCheckResponse
 _WATCH_SECONDS = 0.5
 
 

@@ -37,7 +37,7 @@ class MemoryStore(Store):
 
     async def load(self, key: str) -> Stored | None:
         entry = self._find(key)
-        return entry and replace(entry.record, batches=list(entry.record.batches))
+        return replace(entry.record, batches=list(entry.record.batches)) if entry else None
 
     async def take_over(self, key: str, lease: str) -> Stored | None:
         if (entry := self._find(key)) is not None:

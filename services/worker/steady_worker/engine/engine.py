@@ -106,7 +106,7 @@ class Engine:
         runner, spec = self.runner, admission.spec
         limits = (runner.vocab_size, runner.capacity.context)
         sequence = self._sequences[admission.attempt] = Sequence(admission, *limits)
-        attributes = {
+        attributes: dict[str, str | int] = {
             "steady.request_id": spec.request_id,
             "steady.choice": spec.choice,
             "steady.cached_tokens": admission.cached_tokens,

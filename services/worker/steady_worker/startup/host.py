@@ -66,8 +66,8 @@ def _memory_held(folder: Path) -> int:
     words = _read(folder / "memory.stat").split()
     stat = dict(zip(words[::2], words[1::2], strict=False))
     kinds = ("active_file", "inactive_file")
-    cached = sum(int(stat.get(f"total_{kind}") or stat.get(kind, 0)) for kind in kinds)
-    return max(0, sum(used) - cached)
+    cached = [stat.get(f"total_{kind}", stat.get(kind, "0")) for kind in kinds]
+    return max(0, sum(used) - sum(map(int, cached)))
 
 
 def _numbers(path: Path) -> list[int]:

@@ -77,7 +77,7 @@ class Routes:
             count=len(ids),
             max_model_len=self._pipeline.model_info().max_context or None,
             tokens=(token_id for token_id in ids),
-            token_strs=(piece_of(i) for i in ids) if body.return_token_strs else None,
+            token_strs=(piece_of(i) or "" for i in ids) if body.return_token_strs else None,
         )
         return await self._pipeline.off_loop(len(ids), lambda: JsonResponse(tokens))
 

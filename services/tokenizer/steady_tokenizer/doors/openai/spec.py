@@ -53,8 +53,8 @@ class Spec:
         return {"description": description, "content": self._json(returns)}
 
     def components(self) -> dict[str, Any]:
-        inputs = [(kind, "validation", TypeAdapter(kind)) for kind in self._types]
-        _, schemas = TypeAdapter.json_schemas(inputs, ref_template=_REFERENCE)  # type: ignore[arg-type]
+        inputs: list[Any] = [(kind, "validation", TypeAdapter(kind)) for kind in self._types]
+        _, schemas = TypeAdapter.json_schemas(inputs, ref_template=_REFERENCE)
         bearer = {"type": "http", "scheme": "bearer", "description": "Needed with --api-key"}
         return {"schemas": schemas["$defs"], "securitySchemes": {"apiKey": bearer}}
 

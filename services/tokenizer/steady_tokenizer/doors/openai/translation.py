@@ -81,9 +81,11 @@ def tokenize_request(body: requests.TokenizeRequest) -> inference_pb2.TokenizeRe
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", param="prompt")
     request = inference_pb2.TokenizeRequest(
-        model=body.model, text=body.prompt, add_special_tokens=body.add_special_tokens
+        model=body.model or "", add_special_tokens=body.add_special_tokens
     )
-    if body.messages is not None:
+    if body.prompt is not None:
+        request.text = body.prompt
+    else:
         if body.add_special_tokens:
             raise RequestError(
                 "add_special_tokens is for a prompt: the chat template writes its own",
@@ -95,7 +97,9 @@ def tokenize_request(body: requests.TokenizeRequest) -> inference_pb2.TokenizeRe
 
 def detokenize_request(body: requests.DetokenizeRequest) -> inference_pb2.DetokenizeRequest:
     return inference_pb2.DetokenizeRequest(
-        model=body.model, token_ids=body.tokens, skip_special_tokens=body.skip_special_tokens
+        model=body.model or "",
+        token_ids=body.tokens,
+        skip_special_tokens=bool(body.skip_special_tokens),
     )
 
 
@@ -129,7 +133,7 @@ def _request(body: requests.Generating) -> GenerateRequest:
         names = " and ".join(constraints)
         raise RequestError(f"{names} cannot be used together", param=list(constraints)[-1])
     constraint = next(iter(constraints.values()), None)
-    return GenerateRequest(model=body.model, sampling=sampling, constraint=constraint)
+    return GenerateRequest(model=body.model or "", sampling=sampling, constraint=constraint)
 
 
 def _constraints(body: requests.Generating) -> dict[str, Constraint]:
@@ -174,9 +178,9 @@ def _fill_chat(chat: Chat, body: requests.Conversation) -> None:
         Chat(
             parallel_tool_calls=body.parallel_tool_calls,
             template_kwargs_json=_as_text(variables or None),
-            reasoning_effort=body.reasoning_effort,
+            reasoning_effort=body.reasoning_effort or "",
             add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
+            continue_final_message=bool(body.continue_final_message),
         )
     )
     chat.messages.extend(_message(m, index) for index, m in enumerate(body.messages or ()))
@@ -209,10 +213,10 @@ def _message(message: requests.Message, index: int) -> ChatMessage:
         content = "\n".join(map(str, texts))
     turn = ChatMessage(
         role=message.role,
-        content=content or message.refusal,
-        name=message.name,
-        tool_call_id=message.tool_call_id,
-        reasoning=message.reasoning or message.reasoning_content,
+        content=content or message.refusal or "",
+        name=message.name or "",
+        tool_call_id=message.tool_call_id or "",
+        reasoning=message.reasoning or message.reasoning_content or "",
     )
     for call in message.tool_calls or ():
         function = call.function
@@ -220,5 +224,5 @@ def _message(message: requests.Message, index: int) -> ChatMessage:
     return turn
 
 
-def _as_text(value: requests.Schema | None) -> str | None:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+def _as_text(value: requests.Schema | None) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value or ""
