@@ -2,7 +2,7 @@
 
 import pytest
 
-from steady_scheduler.core.pace import Pace
+from steady_scheduler.core.pace import MAX_PASSES, Pace
 from steady_scheduler.settings import SchedulerSettings
 from steadyserve.internal.v1 import sequence_pb2 as pb
 from tests.support.fake_worker import make_hello
@@ -107,7 +107,7 @@ def test_more_choices_than_a_batch_or_the_queue_holds_all_finish():
 
 
 def test_steps_are_sent_ahead_and_a_newcomer_cuts_in():
-    sim = Simulation()
+    sim = Simulation(decode_step_ms=25)
     link = sim.add_worker()
     answer = sim.submit(make_spec([1], 500))
     sim.run(until=lambda: len(answer.tokens) > 5)
@@ -122,7 +122,7 @@ def test_steps_are_sent_ahead_and_a_newcomer_cuts_in():
 
 
 def test_drafts_get_slots():
-    sim = Simulation()
+    sim = Simulation(decode_step_ms=25)
     link = sim.add_worker(draft_tokens=4)
     sim.submit(make_spec([1], 500))
     link.plan()
@@ -193,7 +193,7 @@ def test_the_retry_hint_follows_the_rate_of_service():
 
 def test_step_sizes_follow_what_steps_really_take():
     pace = Pace(make_hello(pass_seconds=0.001, token_seconds=0.0001), SchedulerSettings())
-    assert pace.passes(1) == 25
+    assert pace.passes(1) == MAX_PASSES
     assert 780 <= pace.slice_tokens(1) <= 800
     for _ in range(30):
         pace.observe(4, 1, 4 * 0.0066, prefill=False)

@@ -68,13 +68,14 @@ class Sequence:
 
 # Segments have 256 positions up to position 4096, and 512 after it.
 @pytest.mark.parametrize(("position", "window"), [(513, 0), (513, 255), (4610, 700)])
-def test_segments_give_the_same_bits_side_by_side_and_in_turn(kernels, position, window):
+def test_segments_give_the_same_bits_side_by_side_and_in_turn(kernels, monkeypatch, position, window):
     sequence = Sequence(kernels, replace(PLAIN, window=window), position + 4)
     kernels.gpu.processors = 100
     decoded = sequence.attend(position, position + 1)
     require_close("attention", decoded, sequence.expected(position), 0.01)
 
-    for kernels.gpu.processors in (0.25, 0.5):  # room for one program, then for two
+    monkeypatch.setattr("steady_kernels.gpu.attention.BUSY_PROGRAMS", 1)
+    for kernels.gpu.processors in (1, 2):
         in_a_chunk = sequence.attend(position - 5, position + 4)
         assert torch.equal(in_a_chunk[5:6], decoded)
 
