@@ -39,7 +39,8 @@ def merge(whole, part):
     """As clients join a stream: text and lists grow, and null adds nothing."""
     for key, value in part.items():
         if isinstance(value, dict):
-            merge(whole.setdefault(key, {}), value)
+            whole[key] = whole.get(key) or {}
+            merge(whole[key], value)
         elif isinstance(value, str | list) and whole.get(key) is not None:
             whole[key] += value
         elif whole.get(key) is None:

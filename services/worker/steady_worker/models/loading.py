@@ -1,5 +1,6 @@
 """From a checkpoint to a model on a back end."""
 
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,8 @@ from steady_worker.models.spec import Matrix
 from steady_worker.models.transformer import Transformer
 from steady_worker.parallel.links import check_links
 from steady_worker.parallel.ranks import ALONE, Ranks
+
+HEAP_TRIMS = 32  # in a load; each walks the whole heap
 
 
 def load_model(
@@ -32,7 +35,9 @@ def load_model(
 
     def advance(matrix: Matrix) -> None:
         nonlocal done
-        done += matrix.parameters
+        before, done = done, done + matrix.parameters
+        if HEAP_TRIMS * done // total > HEAP_TRIMS * before // total:
+            _trim_heap()
         if progress:
             progress(total_bytes * done // total, total_bytes)
 
@@ -48,6 +53,12 @@ def load_model(
     model.fingerprint = fingerprint(checkpoint, model.revision)
     join_digests(ranks.exchange({"--quantization or the back end": _numerics(model)}))
     return model
+
+
+def _trim_heap() -> None:
+    """glibc keeps the holes that freed tensors leave, which add up to more than the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _numerics(model: Transformer) -> str:
