@@ -57,9 +57,7 @@ def memory_bandwidth(threads: int, rounds: int = 10) -> float:
     """Bytes a second that `threads` threads can read, from memory mapped as weights are."""
     memory = map_rows(4 * PAST_CACHES >> 20, 1 << 20).fill_(1)
     read = partial(CpuKernels(threads).read_memory, memory)
-    return memory.numel() / min(
-        best_seconds(partial(read, hints), rounds) for hints in (True, False)
-    )
+    return memory.numel() / best_seconds(read, rounds)
 
 
 def matmul_rates(kernels: CpuKernels, shape: WeightShape, rounds: int) -> list[str]:
