@@ -135,6 +135,26 @@ def test_chunks_neighbours_and_threads_change_no_bit_of_attention(kernels, threa
     assert same_bits(chunked.out, whole)
 
 
+@pytest.mark.parametrize("name", HEADS)
+def test_a_prefix_read_once_for_several_sequences_changes_no_bit(each_isa, name):
+    """Each sequence forks from an earlier one, after so many tokens."""
+    forks = [(0, 384), (0, 384), (0, 256), (3, 272), (0, 128), (0, 112), (6, 384), (0, 0), (0, 384)]
+    lengths = [390, 385, 400, 300, 290, 130, 400, 395, 260, 386]
+    alone = cases.Sequences(each_isa, HEADS[name], 400, slots=len(lengths))
+    for slot, (parent, tokens) in enumerate(forks, 1):
+        alone.tables[slot, : tokens // 16] = alone.tables[parent, : tokens // 16]
+    for slot, (_, tokens) in enumerate([(0, 0), *forks]):
+        alone.run((slot, tokens, lengths[slot]))
+    expected = alone.out.clone()
+
+    alone.out.zero_()
+    last = [(slot, end - 1 - slot % 3 // 2, end) for slot, end in enumerate(lengths)]
+    alone.run(*last)
+
+    for slot, first, end in last:
+        assert same_bits(alone.out[slot, first:end], expected[slot, first:end]), slot
+
+
 def test_a_slice_of_heads_keeps_its_bits(kernels):
     whole = cases.Sequences(kernels, HEADS["grouped"], 140)
     own = cases.Sequences(kernels, replace(whole.shape, heads=2, kv_heads=1), 140)

@@ -1,4 +1,5 @@
-// Checks a batch's positions and blocks, and cuts its attention into tasks.
+// Checks a batch's positions and blocks, and runs its rope and attention.
+#include "attention_plan.h"
 #include "kernels.h"
 
 namespace steady {
@@ -26,16 +27,9 @@ const int32_t* checked_table(const Cache& cache, const Batch& batch, int slot, i
     return table;
 }
 
-// Some of a sequence's queries for one KV head, numbered token by token.
-struct Span {
-    const int32_t* block_table;
-    int first_token, kv_head, first, count;
-};
-
-std::vector<Span> plan_spans(const Cache& cache, const Batch& batch, int tokens, int threads) {
+std::vector<Queries> checked_queries(const Cache& cache, const Batch& batch, int tokens) {
     const int sharing = cache.heads / cache.kv_heads;
-    const int most = std::clamp(divide_up(tokens * cache.heads, threads), 1, kAttentionRows);
-    std::vector<Span> spans;
+    std::vector<Queries> sequences;
     for (int sequence = 0, live = batch.sequences.live(); sequence < live; ++sequence) {
         const int start = batch.sequence_starts[sequence], end = batch.sequence_starts[sequence + 1];
         require(0 <= start && start <= end && end <= tokens, "sequence_starts must rise within the live tokens");
@@ -48,14 +42,11 @@ std::vector<Span> plan_spans(const Cache& cache, const Batch& batch, int tokens,
         }
         const int first_seen = cache.window ? std::max(0, position - cache.window + 1) : 0;
         const int32_t* table = checked_table(cache, batch, batch.token_slots[start], first_seen, batch.positions[end - 1]);
-        const int queries = (end - start) * sharing;
-        for (int kv_head = 0; kv_head < cache.kv_heads; ++kv_head) {
-            for (int first = 0; first < queries; first += most) {
-                spans.push_back({table, start, kv_head, first, std::min(most, queries - first)});
-            }
-        }
+        // A window's first blocks may be gone, so it shares none.
+        const int past_tiles = cache.window ? 0 : position / kTilePositions;
+        sequences.push_back({table, start, 0, (end - start) * sharing, past_tiles});
     }
-    return spans;
+    return sequences;
 }
 
 class ScratchPlan {
@@ -153,24 +144,30 @@ Call attention(const View& q_view, const View& memory, const Cache& shape, const
     Batch batch = given;
     batch.tokens = batch.tokens.within({q, out, batch.positions, batch.token_slots});
     batch.sequences.limit = std::min(batch.sequences.limit, batch.sequence_starts.shape[0] - 1);
-    return {[=, plan = ScratchPlan(cache)](Device& device) {
-        const std::vector<Span> spans = plan_spans(cache, batch, batch.tokens.live(), device.pool.threads());
-        const ThreadMemory scratch = device.thread_memory(plan.bytes);
-        const int sharing = cache.heads / cache.kv_heads;
-        device.pool.run(int(spans.size()), [&](int index, int thread) {
-            const Span& span = spans[index];
+    return {[=, layout = ScratchPlan(cache)](Device& device) {
+        const int tokens = batch.tokens.live(), sharing = cache.heads / cache.kv_heads;
+        const int most = std::clamp(divide_up(tokens * cache.heads, device.pool.threads()), 1, kAttentionRows);
+        const AttentionPlan plan(checked_queries(cache, batch, tokens), cache.kv_heads, most);
+        const ThreadMemory scratch = device.thread_memory(layout.bytes);
+        device.pool.run(int(plan.spans.size()), [&](int index, int thread) {
+            const Span& span = plan.spans[index];
             AttentionTask task;
-            task.block_table = span.block_table;
             task.kv_head = span.kv_head;
-            task.rows = span.count;
-            for (int r = 0; r < span.count; ++r) {
-                const int token = span.first_token + (span.first + r) / sharing;
-                const int head = span.kv_head * sharing + (span.first + r) % sharing;
-                task.positions[r] = batch.positions[token];
-                task.queries[r] = q.at(token, head);
-                task.out[r] = out.at(token, head);
+            task.shared_blocks = span.shared_tiles * kTileBlocks;
+            task.rows = 0;
+            for (int p = span.first_part; p < span.first_part + span.parts; ++p) {
+                const Queries& part = plan.parts[p];
+                for (int query = part.first; query < part.first + part.count; ++query, ++task.rows) {
+                    const int token = part.first_token + query / sharing;
+                    const int head = span.kv_head * sharing + query % sharing;
+                    task.block_tables[task.rows] = part.block_table;
+                    task.positions[task.rows] = batch.positions[token];
+                    task.queries[task.rows] = q.at(token, head);
+                    task.out[task.rows] = out.at(token, head);
+                }
+                task.part_ends[p - span.first_part] = task.rows;
             }
-            device.isa.attend(cache, task, plan.in(scratch, thread));
+            device.isa.attend(cache, task, layout.in(scratch, thread));
         });
     }};
 }

@@ -22,10 +22,12 @@ struct PanelTask {
     int share, shares;  // this is one of `shares` tasks on the panel, which split the prefetching
 };
 
-// Queries of one sequence and KV head, in order of position.
+// Queries of one KV head, in parts. A part is of one sequence, in order of position.
 struct AttentionTask {
-    const int32_t* block_table;
     int kv_head, rows;
+    int shared_blocks;  // whole tiles, which every table begins with and every query sees
+    int part_ends[kAttentionRows];
+    const int32_t* block_tables[kAttentionRows];
     int positions[kAttentionRows];
     const float* queries[kAttentionRows];
     float* out[kAttentionRows];

@@ -152,22 +152,21 @@ void multiply_pairs(const PairProduct& product, int rows) {
 class Attention {
   public:
     Attention(const Cache& cache, const AttentionTask& task, const AttentionScratch& scratch)
-        : cache(cache), task(task), scratch(scratch), rows(task.rows),
-          end_block(task.positions[rows - 1] / kBlockSize + 1) {}
+        : cache(cache), task(task), scratch(scratch) {}
 
     void run() {
-        first_block = first_seen(0) / kBlockSize;
+        choose(0, task.part_ends[0]);
         prefetch_first_keys();
         start();
-        for (; first_block < end_block; first_block += blocks) {
-            blocks = lesser(kTileBlocks - first_block % kTileBlocks, end_block - first_block);
-            locate_blocks();
-            multiply_keys();
-            for (int r = 0; r < rows; ++r) score(r);
-            for (int r = 0; r < rows; ++r) exponentiate(r);
-            for (int r = 0; r < rows; ++r) round_shares(r);
-            multiply_values();
-            for (int r = 0; r < rows; ++r) accumulate(r);
+        if (task.shared_blocks) {
+            end_row = task.rows;
+            end_block = task.shared_blocks;
+            run_tiles();
+        }
+        for (int part = 0, first = 0; first < task.rows; first = task.part_ends[part++]) {
+            choose(first, task.part_ends[part]);
+            first_block = greater(first_block, task.shared_blocks);
+            run_tiles();
         }
         finish();
     }
@@ -183,17 +182,37 @@ class Attention {
     const Cache& cache;
     const AttentionTask& task;
     const AttentionScratch& scratch;
-    const int rows, end_block;
+    int first_row = 0, end_row = 0, end_block = 0;  // the queries at work, and how far they go
     int first_block = 0, blocks = 0;  // the part of this tile that any query sees
     const uint8_t *keys[kTileBlocks], *values[kTileBlocks];  // each begins with its scales
     Row state[kAttentionRows];
+
+    void choose(int first, int end) {
+        first_row = first;
+        end_row = end;
+        first_block = first_seen(first) / kBlockSize;
+        end_block = task.positions[end - 1] / kBlockSize + 1;
+    }
+
+    void run_tiles() {
+        for (; first_block < end_block; first_block += blocks) {
+            blocks = lesser(kTileBlocks - first_block % kTileBlocks, end_block - first_block);
+            locate_blocks();
+            multiply_keys();
+            for (int r = first_row; r < end_row; ++r) score(r);
+            for (int r = first_row; r < end_row; ++r) exponentiate(r);
+            for (int r = first_row; r < end_row; ++r) round_shares(r);
+            multiply_values();
+            for (int r = first_row; r < end_row; ++r) accumulate(r);
+        }
+    }
 
     int first_seen(int r) const {
         return cache.window ? greater(0, task.positions[r] - cache.window + 1) : 0;
     }
 
     const uint8_t* record(int block) const {
-        const size_t index = size_t(task.block_table[block]) * cache.kv_heads + task.kv_head;
+        const size_t index = size_t(task.block_tables[first_row][block]) * cache.kv_heads + task.kv_head;
         return cache.data + index * cache.record_bytes;
     }
 
@@ -213,7 +232,7 @@ class Attention {
     }
 
     void start() {
-        for (int r = 0; r < rows; ++r) {
+        for (int r = 0; r < task.rows; ++r) {
             const float scale = key_scale(task.queries[r], cache.key_dim);
             to_shorts(task.queries[r], cache.key_dim, scale, scratch.queries + r * scratch.query_stride);
             state[r].query_scale = scale * (cache.scale * kLog2E);
@@ -244,8 +263,9 @@ class Attention {
             for (int c = 0; c < native::kPairVectors; ++c) {
                 strip.columns[c] = keys[lesser(b + c, blocks - 1)] + kLineBytes;
             }
-            multiply_pairs({scratch.queries, scratch.query_stride, &strip, 1, cache.key_pairs,
-                            kLineBytes, scratch.sums + b * kLanes, scratch.sum_stride}, rows);
+            multiply_pairs({scratch.queries + first_row * scratch.query_stride, scratch.query_stride, &strip, 1,
+                            cache.key_pairs, kLineBytes, sums(first_row) + b * kLanes, scratch.sum_stride},
+                           end_row - first_row);
         }
     }
 
@@ -261,9 +281,9 @@ class Attention {
                     strips[b].columns[c] = values[b] + (1 + lesser(v + c, cache.value_vectors - 1)) * kLineBytes;
                 }
             }
-            multiply_pairs({scratch.shares, kTilePositions, strips, blocks, kBlockSize / 2,
-                            cache.value_vectors * kLineBytes, scratch.sums + v * kLanes,
-                            scratch.sum_stride}, rows);
+            multiply_pairs({scratch.shares + first_row * kTilePositions, kTilePositions, strips, blocks,
+                            kBlockSize / 2, cache.value_vectors * kLineBytes, sums(first_row) + v * kLanes,
+                            scratch.sum_stride}, end_row - first_row);
         }
     }
 
@@ -327,7 +347,7 @@ class Attention {
     }
 
     void finish() const {
-        for (int r = 0; r < rows; ++r) {
+        for (int r = 0; r < task.rows; ++r) {
             const Floats inverse = splat(1.0f / sum_of(state[r].mass));
             for (int i = 0; i < cache.value_dim; i += kLanes) {
                 // A tile that only a neighbour sees turns -0 into 0, so always do that.
