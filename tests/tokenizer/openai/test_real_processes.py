@@ -235,11 +235,13 @@ async def test_32_constrained_and_32_free_requests_give_what_they_give_alone(clu
             "seed": index,
         }
         asks |= {"logprobs": 0, "temperature": index % 3 / 2, "max_tokens": 20 if index % 2 else 8}
+        if index % 8 == 0:  # these outgrow the one spare block that a seat comes with
+            asks |= {"max_tokens": 96, "extra_body": {"ignore_eos": True}}
         form = {
             "type": "json_schema",
             "json_schema": {"name": "item", "schema": schema_of(index // 2)},
         }
-        return asks | {"extra_body": {"response_format": form} if index % 2 else {}}
+        return asks | ({"extra_body": {"response_format": form}} if index % 2 else {})
 
     def preemptions():
         return grpc_client.status().schedulers[0].counters["preemptions"]
