@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from steady_common.errors import ExitCode, StartupError
-from steady_worker.parallel import mirror
+from steady_worker.parallel import launch, mirror
 from steady_worker.parallel.launch import run_ranks
 from steady_worker.parallel.layout import Topology
 from steady_worker.parallel.links import check_links
@@ -126,6 +126,13 @@ def wait_for_a_call(ranks):
     if ranks.leads:
         threading.Event().wait()
     ranks.broadcast(torch.zeros(1))
+
+
+def finish_with_links_that_never_close(ranks):
+    """As NCCL's, while a CUDA graph holds one of their collectives."""
+    launch.CLOSING_SECONDS = 0.1
+    torch.distributed.destroy_process_group = threading.Event().wait
+    return ExitCode.QUARANTINED if ranks.leads else wait_for_a_call(ranks)
 
 
 def raise_on_the_last_rank(ranks):

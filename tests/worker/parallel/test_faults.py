@@ -73,6 +73,12 @@ def test_a_rank_that_raises_ends_the_group(tmp_path):
     assert_all_end(topologies, main, tmp_path, ExitCode.CRASHED, "an injected fault")
 
 
+def test_links_that_never_close_do_not_keep_a_worker_alive(tmp_path):
+    main = groups.finish_with_links_that_never_close
+    with groups.group(groups.topologies(TWO), main, tmp_path) as nodes:
+        assert nodes[0].exit_code() == ExitCode.QUARANTINED
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize(
     "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]

@@ -33,6 +33,7 @@ CHILD = (
     "from steady_worker.parallel.launch import run_child; run_child()"
 )
 CHILD_GRACE_SECONDS = 3
+CLOSING_SECONDS = 5.0
 POLL_SECONDS = 0.2
 
 
@@ -120,7 +121,10 @@ class RankProcess:
             raise
         pulse.leave(code, f"it stopped with exit code {int(code)}")
         if self._local_index == 0:
-            dist.destroy_process_group()
+            # NCCL waits for ever while a CUDA graph holds one of its collectives.
+            closed = _in_thread("closing", dist.destroy_process_group)
+            if not wait([closed], CLOSING_SECONDS).done:
+                self._end(code, "exiting with links that did not close")
         return code
 
     def reap(self) -> None:
