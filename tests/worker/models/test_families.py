@@ -30,6 +30,7 @@ VARIANTS = {
     "linear rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "llama3 rope": ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SHORT}),
     "yarn": ("qwen2", {"rope_scaling": YARN}),
+    "yarn's context outside": ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 128.0}} | SHORT),
     "yarn in full": ("qwen3", {"rope_parameters": YARN | {"rope_theta": 500.0, "attention_factor": 1.2, "beta_fast": 2.0, "beta_slow": 0.1, "truncate": False}}),
     "no window": ("mistral", {"sliding_window": None, "head_dim": 48}),
     "idle window": ("qwen2", WINDOW | {"use_sliding_window": False}),

@@ -11,6 +11,7 @@ KNOWN_SETTINGS = {
     *("type", "rope_type", "rope_theta", "factor", ORIGINAL_CONTEXT, "partial_rotary_factor"),
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate", "finetuned"),
     *("attention_factor", "mscale", "mscale_all_dim"),
+    *("attn_factor", "apply_yarn_scaling", "extrapolation_factor"),  # vLLM's
 }
 
 
@@ -29,6 +30,7 @@ def read_rope(config: Config, dim: int, default_theta: float = 10000.0) -> Rope:
     kind = settings.word(settings.spelling("rope_type", "type"), SCALINGS, "default")
     for key in settings.values.keys() - KNOWN_SETTINGS:
         settings.require(key, 0)
+    settings.require("extrapolation_factor", 1)
     for holder in (config, settings):
         holder.require("partial_rotary_factor", 1)
     holder = next((c for c in (settings, newer) if "rope_theta" in c), config)
@@ -41,7 +43,9 @@ def read_rope(config: Config, dim: int, default_theta: float = 10000.0) -> Rope:
         return Rope(tuple(frequencies), context)
 
     factor = settings.number("factor")
-    original = settings.integer(ORIGINAL_CONTEXT, context)
+    # As in transformers, one beside the rope settings outranks one among them.
+    holder = config if ORIGINAL_CONTEXT in config and kind != "linear" else settings
+    original = holder.integer(ORIGINAL_CONTEXT, context)
     amplitude = softmax_gain = 1.0
     if kind == "linear":
         stretch = [1.0] * len(frequencies)
@@ -78,6 +82,10 @@ def _yarn_gains(settings: Config, factor: float) -> tuple[float, float]:
 
     some, every = (settings.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     inferred = gain(some) / gain(every) if some and every else gain(1)
+    if not settings.flag("apply_yarn_scaling", True):
+        settings.require("mscale_all_dim", 0)
+        inferred = 1.0
+    inferred *= settings.number("attn_factor", 1)
     return settings.number("attention_factor", inferred), gain(every) ** 2
 
 
