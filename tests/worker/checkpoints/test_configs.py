@@ -39,6 +39,7 @@ def compressed(format, **weights):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "novelty": 1}}, "novelty"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "extrapolation_factor": 0}}, "extrapol"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"hidden_size": None}, "hidden_size is missing"),
@@ -49,6 +50,7 @@ def compressed(format, **weights):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX"),
         ({"quantization_config": {"load_in_8bit": True}}, r"bitsandbytes.*gptq"),
         ({"quantization_config": {"quant_method": "hqq"}}, r"hqq.*awq"),
         (quantized("gptq", bits=3), "3-bit"),
@@ -60,6 +62,10 @@ def compressed(format, **weights):
         (quantized("gptq", pack_dtype="int16"), "int16"),
         (quantized("awq", version="gemv"), "gemv"),
         (quantized("auto-round", data_type="mx_fp"), "mx_fp"),
+        (quantized("auto-round", packing_format="auto_round:gptq:marlin"), "marlin"),
+        (quantized("auto-round", rotation_config={"block_size": 32}), "rotation_config"),
+        (quantized("gptq", spinquant_config={"r4": True}), "spinquant_config"),
+        (quantized("awq", rotation="hadamard"), "rotation"),
         (quantized("fp8", fmt="e5m2"), "e5m2"),
         (quantized("fp8", format="float8_e5m2"), "float8_e5m2"),
         (quantized("fp8", weight_scale_semantics="other"), "weight_scale_semantics"),
@@ -84,6 +90,24 @@ def test_no_odd_value_of_any_setting_gives_a_traceback(tmp_path, family):
                 opened(tmp_path, family, **{key: value}).weight_bytes()
             except StartupError as error:
                 assert "config.json" in str(error)
+
+
+def test_a_model_saved_while_fsdp_wrapped_it(tmp_path):
+    assert opened(tmp_path, "qwen2", architectures=["FSDPQwen2ForCausalLM"]).family == "qwen2"
+
+
+@pytest.mark.parametrize(
+    ("theirs", "amplitude"),
+    [
+        ({"attn_factor": 0.8782488562869419}, 1),  # DeepSeek-R1-0528-Qwen3-8B
+        ({"apply_yarn_scaling": False}, 1),
+        ({"apply_yarn_scaling": False, "attn_factor": 2, "extrapolation_factor": 1}, 2),
+        ({"attn_factor": 2, "attention_factor": 1.5}, 1.5),
+    ],
+)
+def test_yarn_in_vllms_words(tmp_path, theirs, amplitude):
+    rope = opened(tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0} | theirs).spec.rope
+    assert rope.amplitude == pytest.approx(amplitude)
 
 
 def test_two_files_that_disagree_on_the_zero_points(tmp_path):

@@ -12,7 +12,7 @@ from steady_kernels.reference import ReferenceKernels
 from steady_worker.checkpoints.checkpoint import open_checkpoint
 from steady_worker.checkpoints.reader import WeightReader
 from tests.support import checkpoint_runs as runs
-from tests.support.tiny_formats import FORMATS, Gptq
+from tests.support.tiny_formats import FORMATS, Awq, Gptq, auto_round
 from tests.support.tiny_model import random_tensors, tiny_config, write_checkpoint
 
 IDS = runs.random_ids(20)
@@ -115,6 +115,43 @@ def test_settings_in_a_file_of_their_own(tmp_path, format, file, settings):
     (tmp_path / file).write_text(json.dumps(settings))
     (tmp_path / "model.safetensors").rename(tmp_path / "model-4bit-32g.safetensors")
     assert_decodes_exactly(tmp_path, meant)
+
+
+@pytest.mark.parametrize(
+    ("backend", "writer"),
+    [
+        ("auto_round:gptq:exllamav2", Gptq(sym=False)),
+        ("gptq:exllamav2", Gptq(sym=False)),
+        ("auto_round:exllamav2", Gptq(sym=False, v2=True)),
+        ("auto_round:awq:gemm", Awq(32)),
+    ],
+)
+def test_auto_rounds_earlier_spelling(tmp_path, backend, writer):
+    declared = auto_round(None, quant_method="intel/auto-round", backend=backend, sym=False)
+    assert_decodes_exactly(tmp_path, write(tmp_path, replace(writer, declared=declared)))
+
+
+@pytest.mark.parametrize("block", ["block_sparse_moe", "mlp"])
+@pytest.mark.parametrize("format", [None, "gptq", "ct-w4a16"])
+def test_mixtral_under_the_names_that_transformers_5_gives_it(tmp_path, format, block):
+    names = {"block_sparse_moe": block, "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[".".join(names.get(part, part) for part in name.split("."))] = tensors.pop(name)
+
+    write(tmp_path, format, "mixtral")
+    expected = runs.our_logits(tmp_path, ReferenceKernels(), IDS)
+    runs.edit_tensors(tmp_path / "model.safetensors", rename)
+    assert torch.equal(runs.our_logits(tmp_path, ReferenceKernels(), IDS), expected)
+
+
+def test_a_rule_that_names_mixtrals_experts_as_transformers_5_does(tmp_path):
+    writer = Gptq(dynamic={r"+:.*\.w2": {"bits": 8}})
+    rules = {"dynamic": {r"+:.*mlp\.experts\.\d+\.down_proj": {"bits": 8}}}
+    write(tmp_path, replace(writer, declared=writer.config | rules), "mixtral")
+    formats = open_checkpoint(open_model(str(tmp_path))).formats
+    assert {m.name[-2:] for m, format in formats.items() if format.encoding.bits == 8} == {"w2"}
 
 
 def test_v2_that_only_the_side_file_declares(tmp_path):

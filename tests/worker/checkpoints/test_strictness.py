@@ -171,8 +171,9 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
     assert logits(tmp_path).isfinite().all()
 
 
-def test_tensors_that_change_nothing_are_passed_over(tmp_path):
-    write_tiny_model(tmp_path, "deepseek_v3", "fp8", num_nextn_predict_layers=1)
+@pytest.mark.parametrize("spare", [{"num_nextn_predict_layers": 1}, {}])
+def test_tensors_that_change_nothing_are_passed_over(tmp_path, spare):
+    write_tiny_model(tmp_path, "deepseek_v3", "fp8", **spare)
     expected = logits(tmp_path)
     names = ["0.self_attn.rotary_emb.inv_freq", "0.self_attn.k_scale", "2.eh_proj.weight"]
     for name in [*names, "1.self_attn.v_proj.v_scale"]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import product
 
 from torch import Tensor
 
@@ -15,9 +16,9 @@ from steady_worker.checkpoints.decoders.gptq import GPTQ
 from steady_worker.checkpoints.decoders.scaled import SCALED
 from steady_worker.checkpoints.quantize import quantize
 from steady_worker.checkpoints.safetensors_file import StoredTensor
-from steady_worker.checkpoints.schemes.base import Storage
+from steady_worker.checkpoints.schemes.base import NEWER_NAMES, Storage
 from steady_worker.checkpoints.store import TensorStore
-from steady_worker.models.spec import Matrix, ModelSpec, MoeSpec, Part, Vector
+from steady_worker.models.spec import Matrix, MlpSpec, ModelSpec, MoeSpec, Part, Vector
 from steady_worker.parallel.layout import Place
 
 DECODERS = {Storage.GPTQ: GPTQ, Storage.AWQ: AWQ, Storage.SCALED: SCALED}
@@ -25,6 +26,7 @@ ROPE_TABLE = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 # For an 8-bit KV cache or 8-bit attention. Ours are wider.
 ATTENTION_SCALE = re.compile(r"\.self_attn\.([kv]_proj\.)?([qkv]|kv|prob)_(scale|zero_point)$")
 LAYER = re.compile(r"model\.layers\.(\d+)\.")
+PREDICTION_TENSOR = "eh_proj.weight"  # only a multi-token prediction layer has one
 
 
 class WeightReader:
@@ -109,7 +111,10 @@ class WeightReader:
         if self.spec.tied:
             used[f"{self.spec.head.name}.weight"] = None
         layers = len(self.spec.layers)
-        spare = range(layers, layers + self._checkpoint.spare_layers)
+        end = layers + self._checkpoint.spare_layers
+        while f"model.layers.{end}.{PREDICTION_TENSOR}" in self.store:
+            end += 1
+        spare = range(layers, end)
         for name in sorted(self.store.file_of.keys() - used.keys()):
             in_spare_layer = (found := LAYER.match(name)) and int(found[1]) in spare
             unused_scale = self._decoder is SCALED and ATTENTION_SCALE.search(name)
@@ -137,7 +142,12 @@ class WeightReader:
         for index, layer in enumerate(layers):
             prefix = f"model.layers.{index}.mlp"
             stacks = f"{prefix}.experts.gate_up_proj", f"{prefix}.experts.down_proj"
-            if not isinstance(moe := layer.mlp, MoeSpec) or stacks[0] not in self.store:
+            if not isinstance(moe := layer.mlp, MoeSpec):
+                continue
+            router = self._as_named(moe.router)
+            if stacks[0] not in self.store:
+                experts = tuple(MlpSpec(*map(self._as_named, e.parts())) for e in moe.experts)
+                layers[index] = replace(layer, mlp=replace(moe, router=router, experts=experts))
                 continue
             count, hidden, width = len(moe.experts), moe.router.inputs, moe.experts[0].up.outputs
             for e, expert in enumerate(moe.experts):
@@ -145,6 +155,12 @@ class WeightReader:
                 self._stacks[expert.gate.name] = *gate_up, 2 * e * width
                 self._stacks[expert.up.name] = *gate_up, (2 * e + 1) * width
                 self._stacks[expert.down.name] = stacks[1], (count, hidden, width), e * hidden
-            router = replace(moe.router, name=f"{prefix}.gate")
             layers[index] = replace(layer, mlp=replace(moe, router=router))
         return replace(spec, layers=tuple(layers))
+
+    def _as_named(self, matrix: Matrix) -> Matrix:
+        """Quantizers on transformers 5 save Mixtral with its block, experts or both renamed."""
+        parts = (dict.fromkeys((p, NEWER_NAMES.get(p, p))) for p in matrix.name.split("."))
+        named = (replace(matrix, name=".".join(name)) for name in product(*parts))
+        held = (m for m in named if f"{m.name}.weight" in self.store or self._decoder_of(m))
+        return next(held, matrix)

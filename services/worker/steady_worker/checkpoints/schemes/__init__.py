@@ -29,14 +29,17 @@ SIDE_FILES = {
 }
 # What a side file may add to config.json. Only it keeps the order of `dynamic`.
 SIDE_SETTINGS = ("dynamic", "checkpoint_format", "is_marlin_format", "meta")
+# Rotated weights look like any others, but need their inputs rotated too.
+ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "transform_config")
 
 
 def read_scheme(files: ModelFiles, config: Config) -> Scheme | None:
     settings = config.section(config.spelling("quantization_config", "compression_config"))
     side = _read_side_file(files)
+    if "quantization" in config and "quant_method" not in settings:
+        served = ", ".join(SCHEMES)
+        raise config.error("quantization", f"MLX weights are not served, only {served}")
     if not settings.values:
-        if "quantization" in config:
-            raise config.error("quantization", f"MLX weights are not served: {', '.join(SCHEMES)}")
         if side is None:
             return None
         settings = side
@@ -44,6 +47,10 @@ def read_scheme(files: ModelFiles, config: Config) -> Scheme | None:
         settings = _merge(settings, side)
     if settings.values.keys() & {"load_in_4bit", "load_in_8bit"}:
         settings = settings.over({"quant_method": "bitsandbytes"})
+    if settings.values.get("quant_method") == "intel/auto-round":  # its earlier name
+        settings = Config({**settings.values, "quant_method": "auto-round"}, settings.source)
+    for key in ROTATIONS:
+        settings.require(key, {})
     return SCHEMES[settings.word("quant_method", SCHEMES)](settings)
 
 

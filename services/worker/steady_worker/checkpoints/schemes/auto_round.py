@@ -13,6 +13,12 @@ PACKINGS = {
     "auto_round:gptqmodel": (Storage.GPTQ, False),
     "auto_round:auto_awq": (Storage.AWQ, False),
     "auto_round:awq": (Storage.AWQ, False),
+    # Earlier versions name a kernel.
+    "auto_round:exllamav2": (Storage.GPTQ, False),
+    "auto_round:gptq:exllamav2": (Storage.GPTQ, True),
+    "auto_round:auto_gptq:exllamav2": (Storage.GPTQ, True),
+    "gptq:exllamav2": (Storage.GPTQ, True),
+    "auto_round:awq:gemm": (Storage.AWQ, False),
 }
 
 

@@ -15,6 +15,7 @@ from steady_worker.models.spec import Matrix, Role
 T = TypeVar("T")
 INTEGER_ENCODINGS = {4: Encoding.INT4, 8: Encoding.INT8}
 LAYER_MODULE = re.compile(r"model\.layers\.\d+\.[\w.]+(_proj|_mqa|\.w[123])")
+NEWER_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 class Storage(Enum):
@@ -139,6 +140,11 @@ class Names:
         parts = name.split(".") if self._names else []
         runs = (".".join(parts[a:b]) for b in range(len(parts) + 1) for a in range(b))
         return not self._names.isdisjoint(runs) or bool(self._globs.find(name))
+
+
+def name_in_transformers_5(name: str) -> str:
+    """Rules are matched before saving gives Mixtral's experts their old names back."""
+    return ".".join(NEWER_NAMES.get(part, part) for part in name.split("."))
 
 
 def integer_encoding(settings: Config, key: str) -> Encoding:

@@ -1,7 +1,5 @@
 """compressed-tensors' settings, as llm-compressor writes them."""
 
-import re
-
 from steady_kernels.shapes import Encoding, Inputs
 from steady_worker.checkpoints.config import Config
 from steady_worker.checkpoints.schemes.base import (
@@ -12,6 +10,7 @@ from steady_worker.checkpoints.schemes.base import (
     block_size,
     group_size,
     integer_encoding,
+    name_in_transformers_5,
 )
 from steady_worker.models.spec import Matrix, Role
 
@@ -25,7 +24,6 @@ class CompressedTensorsScheme(Scheme):
 
     def __init__(self, settings: Config) -> None:
         super().__init__(settings)
-        settings.require("transform_config", {})
         settings.section("sparsity_config").word("format", ("dense",), "dense")
         groups = settings.section("config_groups")
         targets: dict[str, Format] = {}
@@ -49,16 +47,10 @@ class CompressedTensorsScheme(Scheme):
     def stored(self, matrix: Matrix) -> list[Format]:
         """Versions differ on which of several targets wins, and on the names that they match."""
         found: list[Format | None] = []
-        for name in dict.fromkeys((matrix.name, _name_in_transformers_5(matrix.name))):
+        for name in dict.fromkeys((matrix.name, name_in_transformers_5(matrix.name))):
             found += [self._targets.get(name), *self._patterns.find_all(name)]
         found.append(self._targets.get("Embedding" if matrix.role is Role.EMBEDDING else "Linear"))
         return [format for format in dict.fromkeys(found) if format]
-
-
-def _name_in_transformers_5(name: str) -> str:
-    """Rules are matched before saving gives Mixtral's experts their old names back."""
-    names = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-    return re.sub(r"block_sparse_moe|w[123]$", lambda found: names[found[0]], name)
 
 
 def _read_format(group: Config) -> Format:

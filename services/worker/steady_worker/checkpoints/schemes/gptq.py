@@ -11,6 +11,7 @@ from steady_worker.checkpoints.schemes.base import (
     Storage,
     group_size,
     integer_encoding,
+    name_in_transformers_5,
 )
 from steady_worker.models.spec import Matrix, Role
 
@@ -25,7 +26,6 @@ class GptqScheme(Scheme):
     def __init__(self, settings: Config) -> None:
         super().__init__(settings)
         settings.require("is_marlin_format", False)
-        settings.require("rotation")
         settings.require("adapter", {})
         settings.word("pack_dtype", ("int32",), "int32")
         self.zeros_less_one = self._stores_zeros_less_one()
@@ -54,7 +54,8 @@ class GptqScheme(Scheme):
 
     def _rule(self, matrix: Matrix, default: Format | None) -> Format | None:
         # Rules written for other servers name the modules that those fuse.
-        for name in dict.fromkeys((matrix.name, _fused_name(matrix.name))):
+        names = matrix.name, name_in_transformers_5(matrix.name), _fused_name(matrix.name)
+        for name in dict.fromkeys(names):
             if found := self._rules.find(name):
                 return found[0]
         return default

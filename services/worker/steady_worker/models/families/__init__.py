@@ -39,9 +39,9 @@ FOREIGN_SETTINGS = {
 
 def read_family(config: Config) -> tuple[str, ModelSpec]:
     family = config.word("model_type", FAMILIES)
-    # transformers' earliest Llama conversions say LLaMAForCausalLM.
+    # transformers' earliest Llama conversions say LLaMAForCausalLM, and FSDP prefixes its name.
     expected = family.replace("_", "") + "forcausallm"
-    architectures = [name.lower() for name in config.items("architectures", str)]
+    architectures = [n.lower().removeprefix("fsdp") for n in config.items("architectures", str)]
     if architectures and expected not in architectures:
         raise config.error("architectures", f"Steadyserve serves {family}'s own causal model only")
     config.word("hidden_act", ("silu", "swish"), "silu")
