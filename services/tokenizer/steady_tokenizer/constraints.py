@@ -26,6 +26,8 @@ _ANY_TEXT = "/(?s:.*)/"
 _ADDS_PROPERTIES = frozenset(("$ref", "allOf", "anyOf", "oneOf", "patternProperties"))
 # Unbounded white space would let a model pad an answer until its budget ends.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
+_CALLERS_RULES = ("answer", "CHOICE", "arguments_")
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Grammars:
@@ -56,7 +58,7 @@ class Grammars:
         rules = {"start": start, **rules}
         if fault := self._fault(rules):
             raise self._blame(rules, fault)
-        return _lark(rules)
+        return self._lark(rules)
 
     def _answer_rules(self, constraint: Constraint) -> dict[str, str]:
         kind = constraint.WhichOneof("kind")
@@ -139,7 +141,18 @@ class Grammars:
         )
 
     def _fault(self, rules: dict[str, str]) -> str:
-        return self._fault_of(_lark(rules))
+        return self._fault_of(self._lark(rules))
+
+    def _lark(self, rules: dict[str, str]) -> str:
+        # Where only one text can follow, llguidance allows only the tokenizer's own ids for it.
+        # If that text spells an opaque token, it would allow that token and then reject it.
+        spells_opaque = any(
+            self._opaque.search(body.replace("\\", ""))
+            for name, body in rules.items()
+            if name.startswith(_CALLERS_RULES)
+        )
+        lark = "".join(f"{name}: {body}\n" for name, body in rules.items())
+        return _NO_FORCING + lark if spells_opaque else lark
 
     def _blame(self, rules: dict[str, str], fault: str) -> RequestError:
         """Names the tool whose schema is at fault, if one is."""
@@ -148,10 +161,6 @@ class Grammars:
             if kind == "arguments" and fault != TOO_COMPLEX and self._fault({"start": rule}):
                 return _refusal(f"tools[{index}].function.parameters", fault)
         return _refusal("tools" if "calls" in rules else _PARAM, fault)
-
-
-def _lark(rules: dict[str, str]) -> str:
-    return "".join(f"{name}: {body}\n" for name, body in rules.items())
 
 
 def _arguments_rule(tool: Tool, index: int, forced: bool) -> str:

@@ -122,6 +122,21 @@ def test_the_answer_after_any_reasoning_has_its_form(name, constraint, holds):
     assert all(holds(choice.text) for choice in Turn(name, constraint).walks(4))
 
 
+@pytest.mark.parametrize("text", ["<|end|>", "</s>", "a <tool_call> b"])
+def test_forced_text_that_spells_a_token_of_the_models_own_is_written_as_text(text):
+    for constraint, written in [
+        (Constraint(choice={"values": [text]}), text),
+        (Constraint(regex=re.escape(text)), text),
+        (Constraint(json_schema=json.dumps({"const": text})), json.dumps(text)),
+    ]:
+        [choice] = Turn("hermes", constraint, reasoning_effort="none").walks(1)
+        assert choice.text == written
+    schema = {"properties": {"a": {"const": text}}, "required": ["a"]}
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    [choice] = Turn("hermes", tools=tools, tool_choice="required").walks(1)
+    assert json.loads(choice.tool_calls[0].arguments) == {"a": text}
+
+
 def test_a_forced_call_invents_no_argument_unless_its_schema_has_room_for_more():
     def allows_another(**more):
         tool = {"function": {"name": "f", "parameters": {"properties": {"a": {}}, **more}}}
