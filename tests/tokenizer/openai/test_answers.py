@@ -232,6 +232,12 @@ async def test_a_quiet_stream_gets_keep_alives(puppet, monkeypatch):
         assert await anext(response.aiter_lines()) == ": keep-alive"
 
 
+async def test_a_batch_takes_the_longest_idempotency_key_and_no_longer(http):
+    for length, status in [(256, 200), (257, 400)]:
+        fields, key = {"prompt": ["a", "b"], "max_tokens": 1}, {"Idempotency-Key": "k" * length}
+        assert (await http.post(COMPLETIONS, json=fields, headers=key)).status_code == status
+
+
 async def test_an_idempotency_key_gives_the_same_answer_on_any_replica(deployment, redis):
     first = (await deployment.start(http=True, redis_url=redis.url)).http
     second = (await deployment.add_replica(http=True, redis_url=redis.url)).http

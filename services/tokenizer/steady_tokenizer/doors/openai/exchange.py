@@ -1,6 +1,7 @@
 """One generating request, from its admission to its last byte or its client's leaving."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import ExitStack, aclosing
 from functools import partial
@@ -92,7 +93,7 @@ class Exchange(Response):
         generations, size = [], len(self._batch.prompts)
         for index, request in enumerate(self._batch):
             if key := self._idempotency_key:
-                request.idempotency_key = f"{key}\n{index}" if index else key
+                request.idempotency_key = _later_key(key, index) if index else key
             generation = await self._pipeline.start(request, self._caller, size)
             generations.append(open_generations.enter_context(generation))
             self._entries += self._entries_at_most(request, len(generation.prompt_ids))
@@ -157,6 +158,11 @@ class Exchange(Response):
             ending = _events([body_of(as_request_error(error))])
         self._streaming = False
         await send({"type": "http.response.body", "body": ending})
+
+
+def _later_key(key: str, prompt: int) -> str:
+    """No header can spell it, and it is within the limit however long the caller's key is."""
+    return f"{hashlib.sha256(key.encode()).hexdigest()}\n{prompt}"
 
 
 async def _merged(generations: list[Generation]) -> AsyncGenerator[tuple[int, Answer], None]:
