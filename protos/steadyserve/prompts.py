@@ -44,7 +44,10 @@ def prompt_field(prompt: Any) -> dict[str, Any]:
         return {"text": prompt}
     if isinstance(prompt, Chat):
         return {"chat": prompt}
-    if prompt and isinstance(prompt[0], Mapping | ChatMessage):
+    if isinstance(prompt, bytes | bytearray | Mapping):  # protobuf would take bytes for ids
+        kind = type(prompt).__name__
+        raise TypeError(f"a prompt is text, token ids or a list of messages, not {kind}")
+    if len(prompt) and isinstance(prompt[0], Mapping | ChatMessage):
         return {"chat": Chat(messages=prompt)}
     return {"token_ids": TokenIds(ids=prompt)}
 

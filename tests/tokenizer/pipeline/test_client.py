@@ -4,10 +4,11 @@ import asyncio
 import inspect
 
 import grpc
+import numpy as np
 import pytest
 
 from steadyserve import AsyncClient, Client, ServerError, join
-from steadyserve.prompts import Options
+from steadyserve.prompts import Options, generate_request
 from steadyserve.v1 import inference_pb2 as api
 from steadyserve.v1.generation_pb2 import Sampling
 from tests.support.replicas import content, read_tokens, until
@@ -27,6 +28,17 @@ def test_both_clients_have_the_same_calls_and_take_every_sampling_field():
 
     assert calls(Client) == calls(AsyncClient)
     assert set(Sampling.DESCRIPTOR.fields_by_name) <= set(Options.__annotations__)
+
+
+def test_ids_may_be_an_array():
+    for ids in ([5, 6], [0], []):
+        assert generate_request(np.array(ids, dtype=int), {}) == generate_request(ids, {})
+
+
+@pytest.mark.parametrize("prompt", [b"hi", bytearray(b"hi"), {"role": "user", "content": "hi"}])
+def test_bytes_or_a_lone_message_are_not_taken_for_ids(prompt):
+    with pytest.raises(TypeError, match="a prompt is text, token ids or a list of messages"):
+        generate_request(prompt, {})
 
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
