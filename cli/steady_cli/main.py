@@ -1,6 +1,7 @@
 """The `steady` command. Only the chosen subcommand is imported, so that help is instant."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if not arguments or arguments[0] not in COMMANDS:
         return _explain(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may say what the locale lacks
     try:
         return _run(arguments[0], arguments[1:])
     except KeyboardInterrupt:

@@ -1,6 +1,8 @@
 """`steady verify` against a server that goes wrong on cue."""
 
+import io
 import json
+import sys
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -88,6 +90,21 @@ def test_a_server_that_refuses_logprobs_is_judged_on_text(verify):
         lambda body, n: (400, "no") if "logprobs" in body else answer(logprob=None)
     )
     assert code == 0 and "it gives no logprobs" in shown
+
+
+@pytest.mark.parametrize(
+    ("status", "hints"), [(400, ["--completions"]), (401, ["--api-key"]), (404, []), (503, [])]
+)
+def test_the_remedy_for_a_first_failure_fits_its_cause(verify, status, hints):
+    code, shown = verify(lambda *_: (status, "no"), "--model=m")
+    assert code == 2 and [word for word in shown.split() if word.startswith("--")] == hints
+
+
+def test_text_that_the_locale_lacks_is_escaped(verify, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", latin := io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    code, _ = verify(lambda body, n: answer("é你" if n == 1 else "Fine."))
+    latin.seek(0)
+    assert code == 1 and "é\\u4f60" in latin.read()
 
 
 def test_a_hang_has_a_deadline(verify):

@@ -14,6 +14,7 @@ from steady_common.errors import StartupError
 MAX_REPLY_BYTES = 64 << 20
 # A reply of any other shape than OpenAI's raises one of these.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_NO_TEMPLATE = ("HTTP 400", "HTTP 422", "HTTP 500")  # servers differ in how they say so
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Endpoint:
         try:
             return str((await self._call("GET", "models"))["data"][0]["id"])
         except CallFailed as error:
-            hint = "; give --api-key" if str(error).startswith("HTTP 401") else ""
+            hint = _key_hint(str(error))
             where = self.client.base_url.copy_with(userinfo=b"")
             raise StartupError(f"cannot list the models at {where} ({error}){hint}") from error
         except MALFORMED as error:
@@ -67,7 +68,9 @@ class Endpoint:
             return True
         self.body = plain
         if error := (await self.ask(trial)).error:
-            hint = "; for a model with no chat template, give --completions" if self.chat else ""
+            hint = _key_hint(error)
+            if self.chat and error.startswith(_NO_TEMPLATE):
+                hint = "; for a model with no chat template, give --completions"
             raise StartupError(f"the server fails the simplest request ({error}){hint}")
         return False
 
@@ -103,6 +106,10 @@ class Endpoint:
             words = content[:300].decode(errors="replace")
             raise CallFailed(f"HTTP {response.status_code}: {words!r}")
         return json.loads(content)
+
+
+def _key_hint(error: str) -> str:
+    return "; give --api-key" if error.startswith("HTTP 401") else ""
 
 
 def _chat_reply(answer: Any) -> Reply:
