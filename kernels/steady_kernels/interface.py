@@ -32,6 +32,7 @@ class Kernels(ABC):
     device: torch.device
     activation_dtype: torch.dtype  # never float16
     block_size: int  # positions in a KV block
+    takes_rotated = False  # worth it where an integer weight's inputs are rounded to int8
 
     @property
     @abstractmethod

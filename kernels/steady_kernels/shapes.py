@@ -44,6 +44,7 @@ class WeightShape:
     has_bias: bool = False
     activations: Inputs = Inputs.FLOAT
     short_scales: bool = False  # bfloat16 holds every scale exactly
+    rotated: bool = False
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,23 @@ FLOAT_ENCODINGS = {
     torch.bfloat16: Encoding.BFLOAT16,
     torch.float16: Encoding.FLOAT16,
 }
+ROTATED_INPUTS = 32
+
+
+def rotate(values: Tensor) -> Tensor:
+    """Each 32 values of a row times the Hadamard matrix of ±1. Doing it twice multiplies by 32.
+
+    Only elementwise sums, so no shape or thread count changes a bit.
+    """
+    source = values.reshape(-1, ROTATED_INPUTS).T.clone(memory_format=torch.contiguous_format)
+    target, count = torch.empty_like(source), source.shape[1]
+    for pairs in (1, 2, 4, 8, 16):
+        shape = pairs, 2, ROTATED_INPUTS // (2 * pairs) * count
+        (a, b), (sums, differences) = source.view(shape).unbind(1), target.view(shape).unbind(1)
+        torch.add(a, b, out=sums)
+        torch.sub(a, b, out=differences)
+        source, target = target, source
+    return source.T.contiguous().view(values.shape)
 
 
 @dataclass(frozen=True)
@@ -37,6 +54,9 @@ class QuantizedWeight:
     """W[n, permutation[k]] = (codes[n, k] - zeros[n, k // group]) * scales[n, k // group].
 
     FP8 codes are e4m3fn bytes and have no zeros. The last group may be short.
+
+    If `rotated`, that W multiplies `rotate(x)`. An outlier among the inputs is then spread over
+    32 of them, so that rounding them to int8 loses far less.
     """
 
     encoding: Encoding
@@ -47,6 +67,7 @@ class QuantizedWeight:
     permutation: Tensor | None = None  # [K] int32: the input that column k multiplies
     bias: Tensor | None = None  # [N] float32
     activations: Inputs = Inputs.FLOAT
+    rotated: bool = False  # only for a back end that `takes_rotated`, and with no permutation
 
     @cached_property
     def shape(self) -> WeightShape:
@@ -61,6 +82,7 @@ class QuantizedWeight:
             has_bias=self.bias is not None,
             activations=self.activations,
             short_scales=torch.equal(self.scales, self.scales.bfloat16().float()),
+            rotated=self.rotated,
         )
 
     def dequantize(self) -> Tensor:
@@ -73,6 +95,8 @@ class QuantizedWeight:
         else:
             values = self.codes.float() - self.zeros[:, group_of]
         values *= self.scales[:, group_of]
+        if self.rotated:
+            return rotate(values)
         return values if self.permutation is None else values[:, self.permutation.argsort()]
 
 

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from steady_kernels.checks.harness import seeded
 from steady_kernels.shapes import Encoding, WeightShape
-from steady_kernels.weights import FLOAT_ENCODINGS, DenseWeight, QuantizedWeight, Weight
+from steady_kernels.weights import (
+    FLOAT_ENCODINGS,
+    ROTATED_INPUTS,
+    DenseWeight,
+    QuantizedWeight,
+    Weight,
+)
 
 _DTYPES = {encoding: dtype for dtype, encoding in FLOAT_ENCODINGS.items()}
 _CODE_SPREAD = {Encoding.INT4: 4.6, Encoding.INT8: 74.0, Encoding.FP8: 50.0}
@@ -29,6 +35,8 @@ def random_weight(shape: WeightShape, seed: int = 0) -> Weight:
     scales = torch.rand(groups, generator=generator) + 0.5
     scales[1::2, ::2] *= -1
     scales *= shape.inputs**-0.5 / _CODE_SPREAD[shape.encoding]
+    if shape.rotated:
+        scales *= ROTATED_INPUTS**-0.5
     zeros = permutation = None
     if shape.has_zeros:
         zeros = torch.randint(levels, groups, generator=generator, dtype=torch.uint8)
@@ -36,9 +44,8 @@ def random_weight(shape: WeightShape, seed: int = 0) -> Weight:
         permutation = torch.randperm(shape.inputs, generator=generator, dtype=torch.int32)
     if shape.short_scales:
         scales = scales.bfloat16().float()
-    return QuantizedWeight(
-        shape.encoding, codes, scales, shape.group, zeros, permutation, bias, shape.activations
-    )
+    extras = zeros, permutation, bias, shape.activations, shape.rotated
+    return QuantizedWeight(shape.encoding, codes, scales, shape.group, *extras)
 
 
 def take_outputs(weight: Weight, index: Tensor) -> Weight:

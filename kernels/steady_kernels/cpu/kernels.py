@@ -42,6 +42,7 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     activation_dtype = torch.float32
     block_size = native.BLOCK_SIZE
+    takes_rotated = True
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         """`isa`, or else STEADY_CPU_ISA, forces an instruction set."""

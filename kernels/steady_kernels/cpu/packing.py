@@ -71,6 +71,7 @@ def _plan(sources: Sequence[Weight]) -> Any:
         has_zeros=any(shape.has_zeros for shape in shapes),
         has_bias=any(shape.has_bias for shape in shapes),
         paired=len(sources) == 2,
+        rotated=shapes[0].rotated,
     )
 
 
@@ -84,7 +85,7 @@ def _contents(weight: Weight) -> list[Tensor | None]:
 
 def _layout(weight: Weight) -> tuple[object, ...]:
     shape = weight.shape
-    return shape.encoding, shape.outputs, shape.inputs, shape.group
+    return shape.encoding, shape.outputs, shape.inputs, shape.group, shape.rotated
 
 
 def _permutation(weight: Weight) -> Tensor | None:

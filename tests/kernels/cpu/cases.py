@@ -16,6 +16,7 @@ WEIGHTS = {
     "int4 zeros": WeightShape(48, 200, INT4, 64, has_zeros=True, short_scales=True),
     "int4 act-order": WeightShape(33, 96, INT4, 16, has_zeros=True, permuted=True),
     "int8": WeightShape(96, 96, INT8, 32, short_scales=True),
+    "int8 rotated": WeightShape(45, 96, INT8, 32, short_scales=True, rotated=True),
     "int8 by channel": WeightShape(50, 131, INT8, 131, has_bias=True),
     "int8 zeros": WeightShape(47, 300, INT8, 128, has_zeros=True, permuted=True),
     "fp8 by channel": WeightShape(40, 67, FP8, 67, short_scales=True),
@@ -78,6 +79,7 @@ def weight(shape, seed=0):
         integers(levels, *groups, seed=seed + 3).byte() if shape.has_zeros else None,
         order if shape.permuted else None,
         bias,
+        rotated=shape.rotated,
     )
 
 

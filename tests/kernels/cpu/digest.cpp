@@ -67,9 +67,10 @@ class Digest {
     }
 
     void multiply(Encoding encoding, int rows, bool zeros, bool gated) {
-        constexpr int outputs = 37, inputs = 150, group = 64, groups = 3;
+        const bool rotated = encoding == Encoding::Int8 && gated;
+        const int outputs = 37, inputs = rotated ? 160 : 150, group = 64, groups = 3;
         zeros &= encoding == Encoding::Int4 || encoding == Encoding::Int8;
-        Matrix matrix = plan_matrix(encoding, outputs, inputs, group, rows > 3, zeros, true, gated);
+        Matrix matrix = plan_matrix(encoding, outputs, inputs, group, rows > 3, zeros, true, gated, rotated);
         const uint32_t codes = matrix.bits == 4 ? 15 : matrix.integer ? 255 : 0xBF;
         std::vector<WeightSource> sources(1 + gated);
         for (WeightSource& source : sources) {

@@ -40,6 +40,8 @@ struct Rank {
 };
 
 struct Isa {
+    // Each kStepInputs values times the Hadamard matrix of ±1.
+    void (*rotate)(const float* x, int width, float* out);
     void (*quantize)(const float* x, const Matrix& matrix, Step* steps);
     void (*multiply)(const PanelTask& task);
 

@@ -17,7 +17,7 @@ struct WeightSource {
 
 // A layout with no data yet. `group` is 0 for unquantized weights.
 Matrix plan_matrix(Encoding encoding, int outputs, int inputs, int group, bool short_scales,
-                   bool has_zeros, bool has_bias, bool paired);
+                   bool has_zeros, bool has_bias, bool paired, bool rotated);
 // Points `matrix` at `memory`, and returns the call that fills it from one source, or a pair.
 Call pack(Matrix& matrix, const View& memory, const std::optional<View>& permutation,
           const std::vector<WeightSource>& sources);

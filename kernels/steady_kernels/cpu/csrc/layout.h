@@ -29,6 +29,7 @@ struct Matrix {
     int outputs, inputs, group;
     bool short_scales, has_zeros, has_bias;
     bool paired;  // a panel is 16 columns of gate, then the same 16 of up
+    bool rotated;  // each step's inputs go through Isa::rotate first
 
     bool integer;  // multiplies int8 activations
     int bits;

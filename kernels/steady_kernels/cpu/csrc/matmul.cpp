@@ -19,7 +19,7 @@ size_t prepared_bytes(const Matrix& matrix) {
 
 bool prepared_alike(const Matrix& a, const Matrix& b) {
     return a.encoding == b.encoding && a.group == b.group && a.has_zeros == b.has_zeros &&
-           a.permutation == b.permutation;
+           a.permutation == b.permutation && a.rotated == b.rotated;
 }
 
 // Puts a row in the matrix's order, with zeros where its groups are padded.
@@ -122,7 +122,10 @@ class Multiplier {
             const float* row = preparations[index].row;
             uint8_t* out = prepared + preparations[index].offset;
             if (!matrix.integer) return arrange(row, matrix, reinterpret_cast<float*>(out));
-            if (matrix.permutation || padded_inputs(matrix) != matrix.inputs) {
+            if (matrix.rotated) {
+                device.isa.rotate(row, matrix.inputs, arranged.of<float>(thread));
+                row = arranged.of<float>(thread);
+            } else if (matrix.permutation || padded_inputs(matrix) != matrix.inputs) {
                 arrange(row, matrix, arranged.of<float>(thread));
                 row = arranged.of<float>(thread);
             }

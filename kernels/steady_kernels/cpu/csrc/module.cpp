@@ -66,7 +66,8 @@ NB_MODULE(_native, module) {
         .value("INT4", Encoding::Int4);
     nb::class_<Matrix>(module, "Matrix").def_ro("panels", &Matrix::panels).def_ro("panel_bytes", &Matrix::panel_bytes);
     module.def("plan_matrix", plan_matrix, nb::arg("encoding"), nb::arg("outputs"), nb::arg("inputs"), nb::arg("group"),
-               nb::arg("short_scales"), nb::arg("has_zeros"), nb::arg("has_bias"), nb::arg("paired"));
+               nb::arg("short_scales"), nb::arg("has_zeros"), nb::arg("has_bias"), nb::arg("paired"),
+               nb::arg("rotated"));
     nb::class_<Linear>(module, "Linear").def(nb::init<std::vector<Matrix>, bool>());
     nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<Linear>, std::vector<Linear>, int>());
 

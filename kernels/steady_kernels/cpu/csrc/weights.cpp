@@ -158,7 +158,7 @@ const int32_t* checked_permutation(const View& view, int inputs) {
 }  // namespace
 
 Matrix plan_matrix(Encoding encoding, int outputs, int inputs, int group, bool short_scales,
-                   bool has_zeros, bool has_bias, bool paired) {
+                   bool has_zeros, bool has_bias, bool paired, bool rotated) {
     Matrix m{};
     m.encoding = encoding;
     m.bits = bits_of(encoding);
@@ -174,6 +174,9 @@ Matrix plan_matrix(Encoding encoding, int outputs, int inputs, int group, bool s
     m.has_zeros = has_zeros;
     m.has_bias = has_bias;
     m.paired = paired;
+    m.rotated = rotated;
+    require(!rotated || (m.integer && inputs % kStepInputs == 0 && m.group % kStepInputs == 0),
+            "a rotated weight is of integers, in whole steps of 32");
 
     const int groups = group_count(m);
     m.step_inputs = m.integer ? kStepInputs : 32 / m.bits;
@@ -193,6 +196,7 @@ Call pack(Matrix& matrix, const View& memory, const std::optional<View>& permuta
     require(given.size() == (matrix.paired ? 2 : 1), "a matrix has one source, or two if paired");
     std::vector<Source> sources;
     for (const WeightSource& source : given) sources.emplace_back(matrix, source);
+    require(!permutation || !matrix.rotated, "a rotated weight has no permutation");
     if (permutation) matrix.permutation = checked_permutation(*permutation, matrix.inputs);
     matrix.data = panels.data;
     return {[=](Device& device) {
@@ -229,6 +233,7 @@ Call embed(const Linear& table, const View& id_view, const View& out_view, const
         device.for_rows(rows.live(), 4 * matrix.inputs, [&](int row, int) {
             if (0 <= ids[row] && ids[row] < matrix.outputs) {
                 unpack_row(matrix, ids[row], out.at(row));
+                if (matrix.rotated) device.isa.rotate(out.at(row), matrix.inputs, out.at(row));
             } else {
                 std::fill_n(out.at(row), matrix.inputs, NAN);  // fails that request alone
             }

@@ -1,6 +1,6 @@
 """Quantizes a weight as it is read, a few rows at a time.
 
-A row's codes depend on that row alone, and every sum here is of small integers and so exact.
+A row's codes depend on that row alone, and every sum here is made of elementwise additions.
 Shards, threads and instruction sets therefore change no bit. bfloat16 holds every scale.
 """
 
@@ -9,20 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from steady_kernels.shapes import Encoding
-from steady_kernels.weights import QuantizedWeight
+from steady_kernels.weights import ROTATED_INPUTS, QuantizedWeight, rotate
 from steady_worker.checkpoints.safetensors_file import StoredTensor
 from steady_worker.checkpoints.schemes.base import Format
 
 VERSION = 1  # part of the fingerprint: raise it when a code or a scale would change
 CHUNK_VALUES = 1 << 18  # the working set stays in cache
 FP8_LARGEST = 448
-INT4_PEAK_CODES = (8.4, 7.6)
-FIXED_POINT = 4096  # what a group's peak becomes, so that its sums stay below 2 ** 24
+INT4_PEAK_CODES = (8.4, 8.0, 7.6)
 SMALLEST_SCALE = 2.0**-100
 
 
-def quantize(stored: StoredTensor, format: Format) -> QuantizedWeight:
+def quantize(stored: StoredTensor, format: Format, may_rotate: bool = False) -> QuantizedWeight:
     outputs, inputs = stored.shape
+    # Beside int4's own error, that of rounding its inputs is too small to matter.
+    rotated = may_rotate and format.encoding is Encoding.INT8 and inputs % ROTATED_INPUTS == 0
     group = min(format.group or inputs, inputs)
     codes = torch.empty(outputs, inputs, dtype=torch.uint8)
     scales = torch.empty(outputs, -(-inputs // group))
@@ -30,12 +31,16 @@ def quantize(stored: StoredTensor, format: Format) -> QuantizedWeight:
     for start in range(0, outputs, step):
         stop = min(start + step, outputs)
         values = stored.rows(range(start, stop)).read().float()
+        if rotated:
+            values = rotate(values.div_(ROTATED_INPUTS))
         if inputs % group:
             values = F.pad(values, (0, -inputs % group))
         rounded, group_scales = ROUNDERS[format.encoding](values.view(-1, group))
         codes[start:stop] = rounded.view(stop - start, -1)[:, :inputs]
         scales[start:stop] = group_scales.view(stop - start, -1)
-    return QuantizedWeight(format.encoding, codes, scales, group, activations=format.activations)
+    return QuantizedWeight(
+        format.encoding, codes, scales, group, activations=format.activations, rotated=rotated
+    )
 
 
 def _short(scales: Tensor) -> Tensor:
@@ -58,25 +63,38 @@ def _round_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _round_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Try two codes for the peak, and keep the least-squares scale of whichever fits better.
+    """Try a few codes for the peak, and keep the least-squares scale of whichever fits best.
 
+    Each error counts by its weight's square, since a model suffers most where large weights move.
     The scale takes the sign that sends the peak towards -8, which has no positive twin.
     """
     columns = groups.T.contiguous()  # a group a column, so that sums need no shuffles
     low, high = columns.amin(0), columns.amax(0)
-    unit = _short(torch.where(high > -low, high, low) / -FIXED_POINT)
-    fixed = columns.div_(unit).round_()
-    codes, products = torch.empty_like(fixed), torch.empty_like(fixed)
+    unit = _short(-torch.where(high > -low, high, low))
+    values = columns / unit
+    importance = values * values
+    codes, weighted = torch.empty_like(values), torch.empty_like(values)
     best_fit, best_step = torch.zeros_like(unit), torch.ones_like(unit)
     for peak_code in INT4_PEAK_CODES:
-        torch.mul(fixed, peak_code / FIXED_POINT, out=codes).round_().clamp_(-8, 7)
-        overlap = torch.mul(codes, fixed, out=products).sum(0)
-        step = overlap / codes.square_().sum(0)
+        torch.mul(values, peak_code, out=codes).round_().clamp_(-8, 7)
+        torch.mul(codes, importance, out=weighted)
+        energy = _sum_rows(codes.mul_(weighted))
+        overlap = _sum_rows(weighted.mul_(values))
+        step = overlap / energy
         fit = overlap * step
         best_step = torch.where(fit > best_fit, step, best_step)
         best_fit = torch.maximum(fit, best_fit)
     scales = _short(unit * best_step)[:, None]
     return _unsigned(groups.div_(scales).round_().clamp_(-8, 7), 8), scales
+
+
+def _sum_rows(rows: Tensor) -> Tensor:
+    """In place, and in an order of our own: that of torch's sum changes with the shape."""
+    while len(rows) > 1:
+        half = len(rows) // 2
+        rows[:half] += rows[-half:]
+        rows = rows[:-half]
+    return rows[0]
 
 
 ROUNDERS = {Encoding.FP8: _round_fp8, Encoding.INT8: _round_int8, Encoding.INT4: _round_int4}

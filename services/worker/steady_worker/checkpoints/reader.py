@@ -49,12 +49,14 @@ class WeightReader:
     def vector(self, vector: Vector) -> Tensor:
         return self.store[vector.name].expect(FLOATS, (vector.parameters,)).read().float()
 
-    def weight(self, matrix: Matrix, rows: range, *, as_stored: bool = False) -> Weight:
+    def weight(
+        self, matrix: Matrix, rows: range, *, as_stored: bool = False, may_rotate: bool = False
+    ) -> Weight:
         weight: Weight
         if decoder := self._decoder_of(matrix):
             weight = self._decode(decoder, matrix, rows)
         elif not as_stored and (format := self._checkpoint.made(matrix)):
-            weight = quantize(self._dense(matrix).rows(rows), format)
+            weight = quantize(self._dense(matrix).rows(rows), format, may_rotate)
         else:
             weight = DenseWeight(self._dense(matrix).rows(rows).read())
         if (name := f"{matrix.name}.bias") in self.store:

@@ -61,7 +61,8 @@ class Packer:
         return self._keep(self.kernels.pack_experts(stream(), held.start))
 
     def weight(self, matrix: Matrix, *, as_stored: bool = False) -> Weight:
-        weight = self._reader.weight(matrix, matrix.rows(self.place), as_stored=as_stored)
+        rows, may_rotate = matrix.rows(self.place), self.kernels.takes_rotated
+        weight = self._reader.weight(matrix, rows, as_stored=as_stored, may_rotate=may_rotate)
         self._read(matrix)
         return weight
 

@@ -14,6 +14,26 @@ void rms_norm(const float* x, const float* weight, float eps, int width, float* 
     }
 }
 
+// Of two lanes `Distance` apart, the first gets their sum and the second their difference.
+template <int Distance = kLanes / 2>
+INLINE Floats butterflies(Floats a) {
+    if constexpr (Distance == 0) {
+        return a;
+    } else {
+        const Words is_second = (count_from(0) & splat_word(Distance)) > splat_word(0);
+        const Floats signs = select(is_second, splat(-1.0f), splat(1.0f));
+        return butterflies<Distance / 2>(fma(a, signs, partners<Distance>(a)));
+    }
+}
+
+void rotate(const float* x, int width, float* out) {
+    for (int i = 0; i < width; i += kStepInputs) {
+        const Floats low = load(x + i), high = load(x + i + kLanes);
+        store(out + i, butterflies(low + high));
+        store(out + i + kLanes, butterflies(low - high));
+    }
+}
+
 void add_scaled(const float* x, float scale, int width, float* total) {
     for (int i = 0; i < width; i += kLanes) {
         const int left = width - i;

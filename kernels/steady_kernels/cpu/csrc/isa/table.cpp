@@ -7,6 +7,7 @@
 namespace steady::isa {
 
 extern const Isa STEADY_ISA = {
+    .rotate = rotate,
     .quantize = quantize,
     .multiply = multiply,
     .rope = rope,

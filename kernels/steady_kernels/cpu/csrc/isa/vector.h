@@ -170,6 +170,20 @@ INLINE Native swap_lanes(Native a, std::index_sequence<Lane...>) {
 #endif
 }
 
+// Each lane takes the value of the one whose index differs by the bit `Distance`.
+template <int Distance>
+INLINE Floats partners(Floats a) {
+    Floats result;
+    UNROLL for (int p = 0; p < kParts; ++p) {
+        if constexpr (Distance >= kNativeLanes) {
+            result.part[p] = a.part[p ^ (Distance / kNativeLanes)];
+        } else {
+            result.part[p] = swap_lanes<Distance>(a.part[p], std::make_index_sequence<kNativeLanes>{});
+        }
+    }
+    return result;
+}
+
 // Joins lanes 8 apart, then 4, 2 and 1.
 template <int Distance = kLanes / 2, class Native, class Join>
 INLINE auto reduce(Vector<Native> a, Join join) {
