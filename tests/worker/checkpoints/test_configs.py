@@ -73,6 +73,7 @@ def compressed(format, **weights):
         (quantized("modelopt", quant_algo="NVFP4"), "NVFP4"),
         (quantized("ct-w4a16", transform_config={"config_groups": {"R1": {}}}), "transform_config"),
         (quantized("ct-w4a16", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
+        (quantized("ct-w4a16", moe_sparsity_config={"method": "novice"}), "moe_sparsity_config"),
         (compressed("nvfp4-pack-quantized", type="float", num_bits=4), "nvfp4"),
         (compressed("pack-quantized", num_bits=3), "3-bit"),
     ],

@@ -25,6 +25,7 @@ class CompressedTensorsScheme(Scheme):
     def __init__(self, settings: Config) -> None:
         super().__init__(settings)
         settings.section("sparsity_config").word("format", ("dense",), "dense")
+        settings.require("moe_sparsity_config", {})
         groups = settings.section("config_groups")
         targets: dict[str, Format] = {}
         for name in sorted(groups.values):
