@@ -54,8 +54,8 @@ class Bench:
     """Stands in for a scheduler: it prefills each prompt in turn, then decodes them together."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        worker = Shard(settings).lead()
-        self.engine, self.hello = worker.engine, worker.hello
+        self.worker = Shard(settings).lead()
+        self.engine, self.hello = self.worker.engine, self.worker.hello
 
     def run(self, prompts: Sequence[Sequence[int]], parameters: Parameters, drafts: int = 0) -> Run:
         """`drafts` is how many more slots each pass is granted."""
