@@ -197,6 +197,14 @@ def test_a_call_cut_short_is_not_valid_json_and_its_finish_is_length(name):
 
 
 @each_family
+def test_a_forced_call_cut_short_anywhere_leaves_no_markup_as_text(name):
+    model = Model(name, thinks=False, tool_choice="required")
+    ids = model.vocabulary.encode(FAMILIES[name].written(CALLS))
+    for cut in range(len(ids)):
+        assert not _spelled(join(model.pieces(ids[:cut], FINISH_LENGTH))).text
+
+
+@each_family
 def test_with_no_tools_or_tool_choice_none_there_are_no_calls(name):
     for fields in ({"tools": []}, {"tool_choice": "none"}):
         choice = Model(name, thinks=False, **fields).says(FAMILIES[name].written(CALLS))

@@ -7,7 +7,7 @@ import string
 from typing import Any
 
 from steady_tokenizer.parsers.reader import SPACE, Reader, Reading
-from steady_tokenizer.parsers.turn import Phase, Tags, ToolFormat, Turn
+from steady_tokenizer.parsers.turn import Phase, Tags, ToolFormat, Turn, forces_call
 from steadyserve.v1.generation_pb2 import Choice
 
 SHORT_ID_LENGTH = 9
@@ -28,6 +28,7 @@ class OutputParser:
         self._reader = Reader()
         self._reasoning = _Stream()
         self._text = _Stream(holds_space=turn.tool_format is not None)
+        self._only_calls = forces_call(turn.chat)
         self._calls = _Calls(turn, call_seed, self._reader)
         self._markers = set(turn.tags or ())
         if turn.tool_format is not None:
@@ -43,7 +44,8 @@ class OutputParser:
         next(self._reading, None)
         if reasoning := self._reasoning.take():
             out.reasoning += reasoning
-        if text := self._text.take():
+        # Where a grammar allows only calls, what is left at the end is one that was cut short.
+        if (text := self._text.take()) and not (self._only_calls and self._reader.ended):
             out.text += text
         self._calls.move_to(out)
 
