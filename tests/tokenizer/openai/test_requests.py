@@ -91,6 +91,8 @@ REFUSED = [
     (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
     (CHAT, {"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
     ("/tokenize", {}, "prompt"),
+    ("/tokenize", {"prompt": "a", "tools": [{"function": {"name": "f"}}]}, "tools"),
+    ("/tokenize", {"prompt": "a", "documents": [{"text": "a"}]}, "documents"),
     ("/tokenize", {"prompt": "\udc80<|end|>"}, "prompt"),
     ("/detokenize", {"tokens": [BYTE_LEVEL.size]}, "tokens"),
     ("/detokenize", {"tokens": [-1]}, "tokens[0]"),

@@ -84,6 +84,9 @@ def tokenize_request(body: requests.TokenizeRequest) -> inference_pb2.TokenizeRe
         model=body.model or "", add_special_tokens=body.add_special_tokens
     )
     if body.prompt is not None:
+        for name in ("tools", "documents"):
+            if getattr(body, name):
+                raise RequestError(f"{name} is for messages, not for a prompt", param=name)
         request.text = body.prompt
     else:
         if body.add_special_tokens:
