@@ -68,7 +68,9 @@ class Sequence:
 
 # Segments have 256 positions up to position 4096, and 512 after it.
 @pytest.mark.parametrize(("position", "window"), [(513, 0), (513, 255), (4610, 700)])
-def test_segments_give_the_same_bits_side_by_side_and_in_turn(kernels, monkeypatch, position, window):
+def test_segments_give_the_same_bits_side_by_side_and_in_turn(
+    kernels, monkeypatch, position, window
+):
     sequence = Sequence(kernels, replace(PLAIN, window=window), position + 4)
     kernels.gpu.processors = 100
     decoded = sequence.attend(position, position + 1)
