@@ -16,7 +16,7 @@ serve: install
 install: .venv/installed kernels
 
 test: install .venv/group-test redis lint
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slow: install .venv/group-test redis
 	$(BIN)/pytest -m slow --timeout 3600

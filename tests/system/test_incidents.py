@@ -35,6 +35,7 @@ def test_incident_1_deepseek_mix_garbles_under_load_and_a_bad_id_ends_every_stre
         *answers, failed = door.together([*requests, bad])
 
         assert failed.code() == grpc.StatusCode.INTERNAL
+        assert "outside the vocabulary" in failed.details()
         assert_same(answers, twins)
 
 
@@ -131,6 +132,7 @@ def test_incident_4_a_high_temperature_never_returns_while_health_stays_200(tiny
             ask(2.0)
         assert failure.value.status_code == 503
         assert health() == 503
+        Door(cluster.tokenizer).wait_for_count("stalls")
         cluster.worker.thaw()
         wait_until(lambda: health() == 200, "health to return")
 

@@ -331,7 +331,7 @@ class Sampling(google.protobuf.message.Message):
     frequency_penalty: builtins.float
     """Subtracted for each time a token is in the output: -2 to 2."""
     min_tokens: builtins.int
-    """Nothing but the length ends a choice before it has this many tokens."""
+    """No stop ends a choice before it has this many tokens. The length or a constraint may."""
     max_tokens: builtins.int
     """The most tokens in a choice, clamped to the room left. 0 only scores the prompt."""
     ignore_eos: builtins.bool

@@ -19,6 +19,8 @@ from typing import IO, cast
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from steady_common.protocol import MAX_PARSER_ITEMS
+
 MAX_CPU_SECONDS = 2.0
 TOO_COMPLEX = "it is too complex: it refers too deeply, or takes too long to compile"
 
@@ -109,7 +111,7 @@ def _byte_tokenizer(size: int) -> LLTokenizer:
 
 def _answer_trials() -> None:
     tokenizer = _byte_tokenizer(int(sys.argv[1]))
-    limits = LLParserLimits(verbose_errors=False)
+    limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
     with suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     for line in sys.stdin.buffer:

@@ -63,10 +63,11 @@ class Observation:
             "steady.resubmissions": resubmissions,
         }
         seconds = self._finish(outcome, _error_type(error) if error else "", details)
+        cause = _error_type(error) if error else ",".join(sorted(reasons))
         log.log(
             logging.WARNING if outcome == "failed" else logging.INFO,
-            "request %s %s (%s): %d tokens in, %d out, %.2f s",
-            *(info.id, outcome, _error_type(error) if error else ",".join(sorted(reasons))),
+            "request %s %s: %d tokens in, %d out, %.2f s",
+            *(info.id, f"{outcome} ({cause})" if cause else outcome),
             *(prompt_tokens, sum(counts), seconds),
         )
 

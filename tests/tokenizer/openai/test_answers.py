@@ -133,6 +133,12 @@ async def test_each_prompt_of_a_batch_gets_what_it_gets_alone(http):
     assert [choice["text"] for choice in batch] == [choice["text"] for choice in alone]
 
 
+async def test_a_seed_of_minus_one_is_drawn_anew_each_time(http):
+    fields = {"messages": HI, "max_tokens": 1, "seed": -1}
+    seeds = {(await http.post(CHAT, json=fields)).json()["seed"] for _ in range(2)}
+    assert len(seeds - {-1}) == 2
+
+
 async def test_the_seed_that_an_answer_reports_gives_it_again(http):
     fields = {"messages": HI, "max_tokens": 8}
     first = (await http.post(CHAT, json=fields)).json()

@@ -59,7 +59,7 @@ def test_masks_follow_their_rows_when_the_sampler_takes_them_in_slices(worker):
 def test_reasoning_is_free_and_the_answer_after_it_is_not(worker, tokenizer):
     close = tokenizer.token_to_id("<|im_start|>")
     grammar = f"start: THOUGHT <[{close}]> /[0-9]{{6}}/\nTHOUGHT: /(?s:.*)/"
-    spec = constrained(grammar, max_tokens=400, logit_bias={close: 2.5, EOS_ID: 100.0})
+    spec = constrained(grammar, max_tokens=400, logit_bias={close: 1.5, EOS_ID: 100.0})
 
     answer = alone(worker, spec)
 
@@ -98,6 +98,16 @@ def test_a_grammar_that_cannot_be_followed_fails_alone(worker, tokenizer, gramma
 
     assert failed.failure.kind == pb.FAILURE_KIND_GRAMMAR and not failed.token_ids
     assert answer == twin
+
+
+def test_an_object_may_have_a_thousand_optional_properties(worker, tokenizer):
+    properties = {f"p{index}": {"const": 1} for index in range(1000)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    start = tokenizer.encode('{"p0":1,', add_special_tokens=False).ids
+    spec = constrained(f"start: %json {json.dumps(schema)}", max_tokens=len(start) + 3)
+    spec.output_ids.extend(start)
+    answer = alone(worker, spec)
+    assert not answer.HasField("failure"), answer.failure.message
 
 
 def test_a_grammar_that_is_slow_to_compile_holds_up_nobody(worker, monkeypatch):

@@ -8,11 +8,13 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from steady_common.protocol import MAX_PARSER_ITEMS
+
 SLOW_MASK_SECONDS = 0.003
 COMPILED_GRAMMARS = 32
 THREADS = 16  # far more than the cores, so that quick jobs do not queue behind slow ones
 # Verbose errors would quote the output.
-LIMITS = LLParserLimits(verbose_errors=False)
+LIMITS = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
 
 
 class Grammars:

@@ -123,6 +123,8 @@ def as_spelled(error: RequestError, body: requests.Generating) -> RequestError:
 def _request(body: requests.Generating) -> GenerateRequest:
     given = {name: getattr(body, name) for name in body.model_fields_set & _SAME_IN_SAMPLING}
     sampling = Sampling(**given, stop=[body.stop] if isinstance(body.stop, str) else body.stop)
+    if body.seed == -1:  # vLLM's clients mean that they have none
+        sampling.ClearField("seed")
     if body.max_completion_tokens is not None:
         sampling.max_tokens = body.max_completion_tokens
     for key, bias in (body.logit_bias or {}).items():
