@@ -7,6 +7,8 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/python -m pip
 INSTALL := $(PIP) install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of processes, and each would compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve install kernels test test-slow bench lint format redis protos gpu-check gpu-compile
 

@@ -16,7 +16,9 @@ LOADS = [
 ]
 
 
-@pytest.mark.parametrize("quantization", ["int4", "int8", "none"])
+@pytest.mark.parametrize(
+    "quantization", ["int4", "int8", pytest.param("none", marks=pytest.mark.slow)]
+)
 def test_64_mixed_requests_at_once_get_the_bits_they_get_alone(smollm, quantization):
     prose = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(topics["types"][:6000]).ids
     # Its choices are seated in one block each and grow to four, which the small pool cannot hold.

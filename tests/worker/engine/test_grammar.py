@@ -59,7 +59,7 @@ def test_masks_follow_their_rows_when_the_sampler_takes_them_in_slices(worker):
 def test_reasoning_is_free_and_the_answer_after_it_is_not(worker, tokenizer):
     close = tokenizer.token_to_id("<|im_start|>")
     grammar = f"start: THOUGHT <[{close}]> /[0-9]{{6}}/\nTHOUGHT: /(?s:.*)/"
-    spec = constrained(grammar, max_tokens=400, logit_bias={close: 1.5, EOS_ID: 100.0})
+    spec = constrained(grammar, 1, max_tokens=400, logit_bias={close: 1.5, EOS_ID: 100.0})
 
     answer = alone(worker, spec)
 
