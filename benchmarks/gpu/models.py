@@ -123,7 +123,7 @@ class _RandomReader:
     def __init__(self, format: str, device: torch.device) -> None:
         self._format, self._device = format, device
 
-    def weight(self, matrix: Matrix, rows: range, *, as_stored: bool = False, **_: bool) -> Weight:
+    def weight(self, matrix: Matrix, rows: range, _: Kernels, *, as_stored: bool = False) -> Weight:
         format = self._format if matrix.role is Role.PROJECTION and not as_stored else "bf16"
         return device_weight(weight_shape(format, len(rows), matrix.inputs), self._device)
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from steady_kernels.buffers import Batch, Draws, Rows, Samples, SamplingTables
-from steady_kernels.shapes import AttentionShape, Routing
-from steady_kernels.weights import ExpertWeights, Weight
+from steady_kernels.shapes import AttentionShape, Encoding, Routing
+from steady_kernels.weights import ExpertWeights, QuantizedWeight, Weight
 
 
 class Packed(Protocol):
@@ -32,7 +32,6 @@ class Kernels(ABC):
     device: torch.device
     activation_dtype: torch.dtype  # never float16
     block_size: int  # positions in a KV block
-    takes_rotated = False  # worth it where an integer weight's inputs are rounded to int8
 
     @property
     @abstractmethod
@@ -40,6 +39,10 @@ class Kernels(ABC):
         """Everything about this back end and device that can change a bit."""
 
     # Set-up. Weights arrive on the CPU.
+
+    def quantize(self, values: Tensor, encoding: Encoding, group: int) -> QuantizedWeight | None:
+        """Float32 rows, each by itself. None leaves these widths and this format to the caller."""
+        return None
 
     @abstractmethod
     def pack(self, parts: Sequence[Weight]) -> Packed:

@@ -67,7 +67,7 @@ class QuantizedWeight:
     permutation: Tensor | None = None  # [K] int32: the input that column k multiplies
     bias: Tensor | None = None  # [N] float32
     activations: Inputs = Inputs.FLOAT
-    rotated: bool = False  # only for a back end that `takes_rotated`, and with no permutation
+    rotated: bool = False  # only from a back end's own `quantize`, for that back end
 
     @cached_property
     def shape(self) -> WeightShape:

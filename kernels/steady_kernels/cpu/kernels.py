@@ -15,8 +15,8 @@ from steady_kernels.cpu.extension import native
 from steady_kernels.cpu.memory import map_rows
 from steady_kernels.cpu.packing import NativePacked, Packer
 from steady_kernels.interface import Kernels, Packed
-from steady_kernels.shapes import AttentionShape, Routing
-from steady_kernels.weights import ExpertWeights, Weight
+from steady_kernels.shapes import AttentionShape, Encoding, Routing
+from steady_kernels.weights import ROTATED_INPUTS, ExpertWeights, QuantizedWeight, Weight
 
 # Raise it with any change to a result's bits. A test that pins a digest of them says when.
 ARITHMETIC_VERSION = 1
@@ -42,7 +42,6 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     activation_dtype = torch.float32
     block_size = native.BLOCK_SIZE
-    takes_rotated = True
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         """`isa`, or else STEADY_CPU_ISA, forces an instruction set."""
@@ -60,6 +59,16 @@ class CpuKernels(Kernels):
     @property
     def numerics(self) -> str:
         return f"cpu arithmetic-{ARITHMETIC_VERSION} compiler-{native.COMPILER}"
+
+    def quantize(self, values: Tensor, encoding: Encoding, group: int) -> QuantizedWeight | None:
+        (outputs, inputs), int4 = values.shape, encoding is Encoding.INT4
+        if not (int4 or encoding is Encoding.INT8) or group != ROTATED_INPUTS or inputs % group:
+            return None
+        codes = torch.empty(outputs, inputs, dtype=torch.uint8)
+        scales = torch.empty(outputs, inputs // group)
+        self._device.run(native.Program([native.round_weights(values, int4, codes, scales)]))
+        # Beside int4's own error, that of rounding its inputs is too small to be worth a rotation.
+        return QuantizedWeight(encoding, codes, scales, group, rotated=not int4)
 
     def pack(self, parts: Sequence[Weight]) -> Packed:
         return self._packer.side_by_side(parts)

@@ -33,7 +33,7 @@ def assert_decodes_exactly(folder, meant):
     reader = WeightReader(checkpoint)
     for matrix in checkpoint.formats:
         for rows in (range(matrix.outputs), range(3, matrix.outputs - 1)):
-            decoded = reader.weight(matrix, rows).dequantize()
+            decoded = reader.weight(matrix, rows, ReferenceKernels()).dequantize()
             assert torch.equal(decoded, meant[f"{matrix.name}.weight"][rows]), matrix.name
 
 
@@ -69,7 +69,7 @@ def test_the_config_alone_tells_each_modules_format(tmp_path, format):
     checkpoint = open_checkpoint(open_model(str(tmp_path)))
     reader = WeightReader(checkpoint)
     for matrix, declared in checkpoint.formats.items():
-        shape = reader.weight(matrix, range(matrix.outputs)).shape
+        shape = reader.weight(matrix, range(matrix.outputs), ReferenceKernels()).shape
         assert shape.encoding is declared.encoding, matrix.name
         if shape.encoding.is_quantized:
             assert shape.group == declared.group_in(matrix)

@@ -40,6 +40,9 @@ struct Rank {
 };
 
 struct Isa {
+    void (*round_int4)(const float* x, int groups, uint8_t* codes, float* scales);
+    void (*round_int8)(const float* x, int groups, uint8_t* codes, float* scales);  // rotated
+
     // Each kStepInputs values times the Hadamard matrix of ±1.
     void (*rotate)(const float* x, int width, float* out);
     void (*quantize)(const float* x, const Matrix& matrix, Step* steps);

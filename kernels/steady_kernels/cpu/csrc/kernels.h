@@ -15,6 +15,9 @@ struct WeightSource {
     std::optional<View> scales, zeros, bias;
 };
 
+// Makes int4, or else rotated int8, with a scale for each kStepInputs.
+Call round_weights(const View& values, bool int4, const View& codes, const View& scales);
+
 // A layout with no data yet. `group` is 0 for unquantized weights.
 Matrix plan_matrix(Encoding encoding, int outputs, int inputs, int group, bool short_scales,
                    bool has_zeros, bool has_bias, bool paired, bool rotated);

@@ -78,6 +78,7 @@ NB_MODULE(_native, module) {
         .def("run", [](Device& device, const Program& program) { device.run(program.calls); },
              nb::call_guard<nb::gil_scoped_release>());
 
+    define(module, "round_weights", round_weights);
     define(module, "pack", pack);
     define(module, "embed", embed);
     define(module, "linear", linear);

@@ -157,6 +157,18 @@ const int32_t* checked_permutation(const View& view, int inputs) {
 
 }  // namespace
 
+Call round_weights(const View& value_view, bool int4, const View& code_view, const View& scale_view) {
+    const FloatArray scales(scale_view, "scales", {kAny, kAny});
+    const int outputs = scales.shape[0], groups = scales.shape[1], inputs = groups * kStepInputs;
+    const FloatArray values(value_view, "values", {outputs, inputs});
+    const Bytes codes(code_view, "codes", {outputs, inputs});
+    return {[=](Device& device) {
+        device.for_rows(outputs, inputs, [&](int row, int) {
+            (int4 ? device.isa.round_int4 : device.isa.round_int8)(values.at(row), groups, codes.at(row), scales.at(row));
+        });
+    }};
+}
+
 Matrix plan_matrix(Encoding encoding, int outputs, int inputs, int group, bool short_scales,
                    bool has_zeros, bool has_bias, bool paired, bool rotated) {
     Matrix m{};

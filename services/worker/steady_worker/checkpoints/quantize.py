@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from steady_kernels.interface import Kernels
 from steady_kernels.shapes import Encoding
-from steady_kernels.weights import ROTATED_INPUTS, QuantizedWeight, rotate
+from steady_kernels.weights import QuantizedWeight
 from steady_worker.checkpoints.safetensors_file import StoredTensor
 from steady_worker.checkpoints.schemes.base import Format
 
@@ -20,27 +21,28 @@ INT4_PEAK_CODES = (8.4, 8.0, 7.6)
 SMALLEST_SCALE = 2.0**-100
 
 
-def quantize(stored: StoredTensor, format: Format, may_rotate: bool = False) -> QuantizedWeight:
+def quantize(stored: StoredTensor, format: Format, kernels: Kernels) -> QuantizedWeight:
     outputs, inputs = stored.shape
-    # Beside int4's own error, that of rounding its inputs is too small to matter.
-    rotated = may_rotate and format.encoding is Encoding.INT8 and inputs % ROTATED_INPUTS == 0
-    group = min(format.group or inputs, inputs)
+    encoding, group, rotated = format.encoding, min(format.group or inputs, inputs), False
     codes = torch.empty(outputs, inputs, dtype=torch.uint8)
     scales = torch.empty(outputs, -(-inputs // group))
     step = max(1, CHUNK_VALUES // inputs)
     for start in range(0, outputs, step):
         stop = min(start + step, outputs)
         values = stored.rows(range(start, stop)).read().float()
-        if rotated:
-            values = rotate(values.div_(ROTATED_INPUTS))
-        if inputs % group:
-            values = F.pad(values, (0, -inputs % group))
-        rounded, group_scales = ROUNDERS[format.encoding](values.view(-1, group))
-        codes[start:stop] = rounded.view(stop - start, -1)[:, :inputs]
-        scales[start:stop] = group_scales.view(stop - start, -1)
+        part = kernels.quantize(values, encoding, group) or _round(values, encoding, group)
+        codes[start:stop], scales[start:stop], rotated = part.codes, part.scales, part.rotated
     return QuantizedWeight(
-        format.encoding, codes, scales, group, activations=format.activations, rotated=rotated
+        encoding, codes, scales, group, activations=format.activations, rotated=rotated
     )
+
+
+def _round(values: Tensor, encoding: Encoding, group: int) -> QuantizedWeight:
+    rows, inputs = values.shape
+    if inputs % group:
+        values = F.pad(values, (0, -inputs % group))
+    codes, scales = ROUNDERS[encoding](values.view(-1, group))
+    return QuantizedWeight(encoding, codes.view(rows, -1)[:, :inputs], scales.view(rows, -1), group)
 
 
 def _short(scales: Tensor) -> Tensor:

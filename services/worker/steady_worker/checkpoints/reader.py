@@ -8,6 +8,7 @@ from itertools import product
 from torch import Tensor
 
 from steady_common.errors import StartupError
+from steady_kernels.interface import Kernels
 from steady_kernels.weights import DenseWeight, Weight
 from steady_worker.checkpoints.checkpoint import Checkpoint
 from steady_worker.checkpoints.decoders.awq import AWQ
@@ -50,13 +51,13 @@ class WeightReader:
         return self.store[vector.name].expect(FLOATS, (vector.parameters,)).read().float()
 
     def weight(
-        self, matrix: Matrix, rows: range, *, as_stored: bool = False, may_rotate: bool = False
+        self, matrix: Matrix, rows: range, kernels: Kernels, *, as_stored: bool = False
     ) -> Weight:
         weight: Weight
         if decoder := self._decoder_of(matrix):
             weight = self._decode(decoder, matrix, rows)
         elif not as_stored and (format := self._checkpoint.made(matrix)):
-            weight = quantize(self._dense(matrix).rows(rows), format, may_rotate)
+            weight = quantize(self._dense(matrix).rows(rows), format, kernels)
         else:
             weight = DenseWeight(self._dense(matrix).rows(rows).read())
         if (name := f"{matrix.name}.bias") in self.store:

@@ -61,8 +61,8 @@ class Packer:
         return self._keep(self.kernels.pack_experts(stream(), held.start))
 
     def weight(self, matrix: Matrix, *, as_stored: bool = False) -> Weight:
-        rows, may_rotate = matrix.rows(self.place), self.kernels.takes_rotated
-        weight = self._reader.weight(matrix, rows, as_stored=as_stored, may_rotate=may_rotate)
+        rows = matrix.rows(self.place)
+        weight = self._reader.weight(matrix, rows, self.kernels, as_stored=as_stored)
         self._read(matrix)
         return weight
 

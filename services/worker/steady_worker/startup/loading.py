@@ -69,7 +69,8 @@ class Shard:
 
         if ranks.local_index == 0:
             log.info("loading %s as %s", files.name, checkpoint.description)
-        torch.set_num_threads(self._threads)
+        # Quantizing is many small operations, which torch's threads only slow down.
+        torch.set_num_threads(1 if checkpoint.at_load else self._threads)
         progress = _progress_logger() if ranks.local_index == 0 else None
         with self._explained("the weights: try --quantization int4, or a smaller model"):
             self.model = load_model(checkpoint, self.kernels, ranks, progress)

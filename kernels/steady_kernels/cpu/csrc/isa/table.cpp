@@ -2,11 +2,14 @@
 #include "attention.h"
 #include "logits.h"
 #include "matmul.h"
+#include "rounding.h"
 #include "rowwise.h"
 
 namespace steady::isa {
 
 extern const Isa STEADY_ISA = {
+    .round_int4 = round_int4,
+    .round_int8 = round_int8,
     .rotate = rotate,
     .quantize = quantize,
     .multiply = multiply,
