@@ -18,7 +18,8 @@ def built_wheel(folder):
 
 
 def git_url(folder):
-    return f"steadyserve[worker] @ git+{ROOT.as_uri()}"
+    # The pip that comes with Python 3.11 wants a host in the URL.
+    return f"steadyserve[worker] @ git+file://localhost{ROOT}"
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])
