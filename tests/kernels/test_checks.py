@@ -54,6 +54,18 @@ def test_sound_kernels_pass():
     assert checks.check_kernels(CpuKernels(1), SHAPES) is None
 
 
+@pytest.mark.parametrize("spoiled_encoding", [Encoding.INT4, Encoding.INT8])
+def test_a_wrong_quantizer_is_named(spoiled_encoding):
+    class Spoiled(CpuKernels):
+        def quantize(self, values, encoding, group):
+            weight = super().quantize(values, encoding, group)
+            weight.codes[:, 1] ^= (encoding is spoiled_encoding) << encoding.bits - 1
+            return weight
+
+    with pytest.raises(checks.KernelFault, match=f"quantize {spoiled_encoding.value}"):
+        checks.check_kernels(Spoiled(1), SHAPES)
+
+
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_one_wrong_lane_is_named(name):
     def spoil(*arguments):

@@ -11,6 +11,7 @@ from steady_kernels.checks.matmul import (
     check_gated_linear,
     check_head_linear,
     check_linear,
+    check_quantize,
 )
 from steady_kernels.checks.rowwise import check_copy, check_norms
 from steady_kernels.checks.sampler import check_sampler
@@ -35,6 +36,7 @@ __all__ = [
 
 def check_kernels(kernels: Kernels, shapes: ModelShapes) -> None:
     """Raise KernelFault, naming the kernel, unless every one that the model uses is right."""
+    check_quantize(kernels)
     check_embed(kernels, shapes.embedding)
     check_norms(kernels, shapes.hidden)
     check_copy(kernels, shapes.hidden)

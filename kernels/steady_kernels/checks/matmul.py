@@ -4,11 +4,19 @@ import torch
 from torch import Tensor
 
 from steady_kernels.buffers import Rows
-from steady_kernels.checks.harness import ROWS, Call, activations, check_rowwise, output, seeded
+from steady_kernels.checks.harness import (
+    ROWS,
+    Call,
+    activations,
+    check_rowwise,
+    output,
+    require_close,
+    seeded,
+)
 from steady_kernels.checks.random_weights import RepeatingWeight
 from steady_kernels.interface import Kernels
 from steady_kernels.reference import ReferenceKernels
-from steady_kernels.shapes import Inputs, WeightShape
+from steady_kernels.shapes import Encoding, Inputs, WeightShape
 
 
 def matmul_tolerance(shape: WeightShape) -> float:
@@ -76,6 +84,13 @@ def check_head_linear(
 
     name = f"head_linear {heads} x {outputs} x {inputs}"
     check_rowwise(name, kernels, prepare, [activations(rows, heads, inputs)])
+
+
+def check_quantize(kernels: Kernels) -> None:
+    values = torch.randn(16, 256, generator=seeded())
+    for encoding, tolerance in ((Encoding.INT4, 0.12), (Encoding.INT8, 0.01)):
+        if weight := kernels.quantize(values, encoding, 32):
+            require_close(f"quantize {encoding.value}", weight.dequantize(), values, tolerance)
 
 
 def check_embed(kernels: Kernels, shape: WeightShape, rows: int = ROWS) -> None:

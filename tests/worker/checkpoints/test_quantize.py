@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -11,6 +13,9 @@ from steady_worker.checkpoints.checkpoint import MADE_AT_LOAD
 from steady_worker.checkpoints.quantize import quantize
 from steady_worker.checkpoints.safetensors_file import read_header
 from tests.support.checkpoint_runs import native_kernels
+
+# Add a line for each new version, and never edit one.
+DIGESTS = {1: "ff40e3ae0edc739f"}
 
 
 @pytest.fixture(params=[ReferenceKernels, native_kernels])
@@ -95,3 +100,13 @@ def test_the_native_quantizer_gives_the_bits_of_the_one_in_torch(tmp_path, isa, 
     plain = quantize(store(tmp_path, values), format, ReferenceKernels())
     assert torch.equal(native.scales, plain.scales)
     assert torch.equal(native.codes, plain.codes)
+
+
+def test_codes_and_scales_are_those_of_this_version(tmp_path):
+    whole_numbers = torch.arange(64 * 256).square() % 2003 - 1001
+    stored, total = store(tmp_path, whole_numbers.view(64, 256) / 1024), hashlib.sha256()
+    for maker in (ReferenceKernels(), native_kernels()):
+        for format in MADE_AT_LOAD.values():
+            weight = quantize(stored, format, maker)
+            total.update(weight.codes.numpy().tobytes() + weight.scales.numpy().tobytes())
+    assert total.hexdigest()[:16] == DIGESTS[module.VERSION], "if on purpose, raise the version"

@@ -1,5 +1,5 @@
 // Makes int4 and int8 weights, a group of kStepInputs at a time. It gives the bits of the worker's
-// checkpoints/quantize.py, which explains the method.
+// checkpoints/quantize.py, which explains the method; for int8, on values that are rotated first.
 #pragma once
 
 #include "rowwise.h"
