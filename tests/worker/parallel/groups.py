@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import signal
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
@@ -58,6 +59,7 @@ def group(topologies, main, folder):
 def _run_node(topology, main, log):
     logging.basicConfig(filename=log, level=logging.INFO)
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     try:
         code = run_ranks(topology, main)
     except StartupError as error:
