@@ -10,8 +10,8 @@ from benchmarks import quality
 from steady_worker.checkpoints.safetensors_file import read_header
 from tests.support.checkpoint_runs import native_kernels
 
-# llama.cpp's Q8_0 and Q4_0, by `python -m benchmarks.quality`: mean KL, and bytes of tensors.
-LLAMA_CPP = {"int8": (0.0039, 143_025_408), "int4": (0.203, 89_941_248)}
+# llama.cpp's Q8_0 and Q4_0: the lowest mean KL that they have scored, and bytes of tensors.
+LLAMA_CPP = {"int8": (0.0037, 143_025_408), "int4": (0.203, 89_941_248)}
 MEASURE_LOAD = """
 import json, re, sys
 from pathlib import Path
