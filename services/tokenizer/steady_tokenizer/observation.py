@@ -62,8 +62,9 @@ class Observation:
             "steady.numerics": info.numerics,
             "steady.resubmissions": resubmissions,
         }
-        seconds = self._finish(outcome, _error_type(error) if error else "", details)
-        cause = _error_type(error) if error else ",".join(sorted(reasons))
+        error_type = _error_type(error) if error else ""
+        seconds = self._finish(outcome, error_type, details)
+        cause = error_type or ",".join(sorted(reasons))
         log.log(
             logging.WARNING if outcome == "failed" else logging.INFO,
             "request %s %s: %d tokens in, %d out, %.2f s",
