@@ -1,5 +1,6 @@
 """The worker's real engine under the scheduler's real core, in one process and with no timing."""
 
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 from steady_worker.engine.drafts import PassCost
@@ -12,10 +13,23 @@ from tests.support.simulation import Simulation
 CHEAP_ROWS = PassCost(fixed=0.01, per_draw=0.0001, per_prompt_token=0.0001)
 
 
+class _AtOnce(Executor):
+    """With threads, the step in which a grammar is ready would follow the machine's load."""
+
+    def submit(self, work):
+        job = Future()
+        try:
+            job.set_result(work())
+        except Exception as error:
+            job.set_exception(error)
+        return job
+
+
 def load_worker(folder, **flags):
     flags = {"device": "cpu", "threads": 1, "kv_blocks": 512, "max_num_seqs": 32} | flags
     worker = Shard(WorkerSettings(model=str(folder), **flags)).lead()
     worker.engine.cost = CHEAP_ROWS
+    worker.engine._grammars.pool = _AtOnce()
     return worker
 
 

@@ -235,8 +235,8 @@ async def test_32_constrained_and_32_free_requests_give_what_they_give_alone(clu
             "seed": index,
         }
         asks |= {"logprobs": 0, "temperature": index % 3 / 2, "max_tokens": 20 if index % 2 else 8}
-        if index % 8 == 0:  # these outgrow the one spare block that a seat comes with
-            asks |= {"max_tokens": 96, "extra_body": {"ignore_eos": True}}
+        if index == 0:  # its choices are seated together, and grow to twice the pool
+            asks |= {"n": 8, "max_tokens": 80, "extra_body": {"ignore_eos": True}}
         form = {
             "type": "json_schema",
             "json_schema": {"name": "item", "schema": schema_of(index // 2)},
@@ -249,14 +249,14 @@ async def test_32_constrained_and_32_free_requests_give_what_they_give_alone(clu
     async with openai.AsyncOpenAI(base_url=cluster.tokenizer.url + "/v1", api_key=KEY) as client:
 
         async def answer(index):
-            return (await client.completions.create(**request(index))).choices[0]
+            return (await client.completions.create(**request(index))).choices
 
         alone = [await answer(index) for index in range(64)]
         before = preemptions()
         assert await asyncio.gather(*map(answer, range(64))) == alone
     wait_until(lambda: preemptions() > before, "a preemption to be reported", timeout=30)
 
-    finished = [i for i in range(1, 64, 2) if alone[i].finish_reason == "stop"]
+    finished = [i for i in range(1, 64, 2) if alone[i][0].finish_reason == "stop"]
     assert len(finished) >= 24
     for index in finished:
-        jsonschema.validate(json.loads(alone[index].text), schema_of(index // 2))
+        jsonschema.validate(json.loads(alone[index][0].text), schema_of(index // 2))

@@ -1,11 +1,12 @@
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
-from steady_worker.engine.grammar import Grammars
+from steady_worker.engine.grammar import THREADS, Grammars
 from steadyserve.internal.v1 import sequence_pb2 as pb
 from tests.support.engine_runs import alone, finish, prompt, serving, together
 from tests.support.simulation import make_spec
@@ -29,14 +30,26 @@ def constrained(grammar, seed=0, max_tokens=60, **others):
     )
 
 
+@pytest.fixture
+def grammar_threads(worker, speculating, monkeypatch):
+    with ThreadPoolExecutor(THREADS) as pool:
+        for each in (worker, speculating):
+            monkeypatch.setattr(each.engine._grammars, "pool", pool)
+        yield
+
+
 def test_masks_stay_on_their_own_rows_through_preemption(worker, tokenizer):
     grammars = [JSON, *(f"start: /{pattern}/" for pattern in PATTERNS), "", "", ""] * 3
     specs = [constrained(grammar, seed, logprobs=0) for seed, grammar in enumerate(grammars)]
     specs[1].parameters.prompt_logprobs = specs[6].parameters.prompt_logprobs = 1
+    # Whatever is drawn, these are seated in a block each and grow to four.
+    growing = [constrained(f"start: /[{pair}]{{55}}/") for pair in ("ab", "cd", "fg", "jk", "lm")]
 
-    answers, counters = together(worker, specs, kv_blocks=20, max_batch_tokens=48)
+    answers, counters = together(worker, [*growing, *specs], kv_blocks=10, max_batch_tokens=48)
 
     assert counters["preemptions"]
+    assert answers[: len(growing)] == [alone(worker, spec) for spec in growing]
+    answers = answers[len(growing) :]
     assert answers == [alone(worker, spec) for spec in specs]
     for start in range(0, len(specs), 8):
         text, *texts = (tokenizer.decode(answer.token_ids) for answer in answers[start : start + 5])
@@ -110,6 +123,7 @@ def test_an_object_may_have_a_thousand_optional_properties(worker, tokenizer):
     assert not answer.HasField("failure"), answer.failure.message
 
 
+@pytest.mark.usefixtures("grammar_threads")
 def test_a_grammar_that_is_slow_to_compile_holds_up_nobody(worker, monkeypatch):
     specs = [constrained(JSON), constrained("start: /[a-f]{30}/"), constrained("")]
     twins = [alone(worker, spec) for spec in specs]
@@ -131,6 +145,7 @@ def test_a_grammar_that_is_slow_to_compile_holds_up_nobody(worker, monkeypatch):
     assert not simulation.guards_fired
 
 
+@pytest.mark.usefixtures("grammar_threads")
 def test_masks_made_in_the_background_are_the_same(worker, speculating, monkeypatch):
     specs = [constrained(JSON), constrained("start: /(ab){20}/"), constrained("")]
     twins = [alone(worker, spec) for spec in specs]
