@@ -146,13 +146,16 @@ class Grammars:
     def _lark(self, rules: dict[str, str]) -> str:
         # Where only one text can follow, llguidance allows only the tokenizer's own ids for it.
         # If that text spells an opaque token, it would allow that token and then reject it.
-        spells_opaque = any(
-            self._opaque.search(body.replace("\\", ""))
+        # A regex has endless ways to spell one.
+        may_spell_opaque = any(
+            body.startswith("/")
+            or '"pattern' in body
+            or self._opaque.search(body.replace("\\", ""))
             for name, body in rules.items()
             if name.startswith(_CALLERS_RULES)
         )
         lark = "".join(f"{name}: {body}\n" for name, body in rules.items())
-        return _NO_FORCING + lark if spells_opaque else lark
+        return _NO_FORCING + lark if may_spell_opaque else lark
 
     def _blame(self, rules: dict[str, str], fault: str) -> RequestError:
         """Names the tool whose schema is at fault, if one is."""

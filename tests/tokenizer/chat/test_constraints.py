@@ -124,9 +124,15 @@ def test_the_answer_after_any_reasoning_has_its_form(name, constraint, holds):
 
 @pytest.mark.parametrize("text", ["<|end|>", "</s>", "a <tool_call> b"])
 def test_forced_text_that_spells_a_token_of_the_models_own_is_written_as_text(text):
+    in_hex = "".join(f"\\x{ord(letter):02x}" for letter in text)
     for constraint, written in [
         (Constraint(choice={"values": [text]}), text),
         (Constraint(regex=re.escape(text)), text),
+        (Constraint(regex=in_hex), text),
+        (
+            Constraint(json_schema=json.dumps({"type": "string", "pattern": f"^{in_hex}$"})),
+            f'"{text}"',
+        ),
         (Constraint(json_schema=json.dumps({"const": text})), json.dumps(text)),
     ]:
         [choice] = Turn("hermes", constraint, reasoning_effort="none").walks(1)
