@@ -1,5 +1,7 @@
 """Loading accounts for every tensor, or stops with the file, the tensor and the cause."""
 
+import json
+
 import pytest
 import torch
 
@@ -133,6 +135,12 @@ def test_only_the_files_that_the_index_names_are_read(tmp_path):
     expected = logits(write_tiny_model(tmp_path))
     runs.split_into_shards(tmp_path)
     (tmp_path / "consolidated.safetensors").write_text("another layout")
+    assert torch.equal(logits(tmp_path), expected)
+
+
+def test_an_index_left_from_the_unquantized_model_is_passed_over(tmp_path):
+    expected = logits(write_tiny_model(tmp_path))
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {UP: "part-1.safetensors"}}))
     assert torch.equal(logits(tmp_path), expected)
 
 

@@ -37,6 +37,8 @@ def read_index(files: ModelFiles) -> dict[str, str] | None:
     weight_map = files.read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise StartupError(f"{index} of {files.name} has no weight_map")
+    if SINGLE in names and names.keys().isdisjoint(map(str, weight_map.values())):
+        return None  # a quantizer copied the index of the model that it began with
     for tensor, name in weight_map.items():
         if not isinstance(name, str) or "/" in name or not name.endswith(".safetensors"):
             raise StartupError(
