@@ -75,6 +75,12 @@ def test_one_wrong_lane_is_named(name):
         checks.check_kernels(spoiled(name, spoil), SHAPES)
 
 
+def test_one_wrong_output_of_a_narrow_matrix_is_caught():
+    kernels = spoiled("linear", lambda x, weight, out, rows: out[:1, 1].add_(0.5))
+    with pytest.raises(checks.KernelFault, match="differs from the reference"):
+        checks.check_linear(kernels, WeightShape(8, 128, Encoding.INT4, 32))
+
+
 def test_a_wrong_token_is_named():
     def spoil(logits, tables, draws, out):
         out.token_ids[0] = 0

@@ -90,6 +90,8 @@ def check_rowwise(
     inputs: Sequence[Tensor],
     tolerance: float = ROUNDING,
     oracle: Callable[..., Sequence[Tensor]] | None = None,
+    *,
+    as_one_row: bool = False,
 ) -> None:
     """Check a kernel whose output row depends only on the same row of each input.
 
@@ -109,7 +111,7 @@ def check_rowwise(
     call = prepare(kernels)
     together = run(kernels, call, inputs)
     for got, wanted in zip(together, expected, strict=True):
-        require_close(kernel, got, wanted, tolerance)
+        require_close(kernel, got, wanted[None] if as_one_row else wanted, tolerance)
 
     last = len(inputs[0]) - 1
     alone = run(kernels, call, [x[last:] for x in inputs])

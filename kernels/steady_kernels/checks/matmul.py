@@ -26,6 +26,11 @@ def matmul_tolerance(shape: WeightShape) -> float:
     return 0.02 if shape.encoding.is_quantized else 0.01
 
 
+def _is_narrow(shape: WeightShape) -> bool:
+    """A row of a few outputs, such as a router's, can by chance be no larger than its rounding."""
+    return shape.encoding.is_quantized and shape.outputs < 64
+
+
 def check_linear(kernels: Kernels, shape: WeightShape, rows: int = ROWS) -> None:
     weight = RepeatingWeight(shape)
 
@@ -43,7 +48,8 @@ def check_linear(kernels: Kernels, shape: WeightShape, rows: int = ROWS) -> None
         return [ReferenceKernels().pack([weight.distinct])(x)[:, weight.index]]
 
     inputs = [activations(rows, shape.inputs)]
-    check_rowwise(f"linear {shape}", kernels, prepare, inputs, matmul_tolerance(shape), oracle)
+    name, tolerance = f"linear {shape}", matmul_tolerance(shape)
+    check_rowwise(name, kernels, prepare, inputs, tolerance, oracle, as_one_row=_is_narrow(shape))
 
 
 def check_gated_linear(kernels: Kernels, shape: WeightShape, rows: int = ROWS) -> None:
@@ -63,8 +69,8 @@ def check_gated_linear(kernels: Kernels, shape: WeightShape, rows: int = ROWS) -
         return [ReferenceKernels().pack_gated(gate.distinct, up.distinct).gated(x)[:, gate.index]]
 
     inputs = [activations(rows, shape.inputs)]
-    tolerance = 2 * matmul_tolerance(shape)
-    check_rowwise(f"gated_linear {shape}", kernels, prepare, inputs, tolerance, oracle)
+    name, tolerance = f"gated_linear {shape}", 2 * matmul_tolerance(shape)
+    check_rowwise(name, kernels, prepare, inputs, tolerance, oracle, as_one_row=_is_narrow(shape))
 
 
 def check_head_linear(

@@ -31,6 +31,16 @@ def test_each_weight_is_read_back_exactly(each_isa, name):
     torch.testing.assert_close(got.T, weight.dequantize(), rtol=3e-7, atol=0)
 
 
+@pytest.mark.parametrize("encoding", [INT4, INT8])
+@pytest.mark.parametrize("outputs", [1, 4, 8, 16])
+def test_a_matrix_as_narrow_as_a_router_passes_the_self_test(each_isa, encoding, outputs):
+    for inputs in (128, 576, 4096):
+        for has_zeros in (False, True):
+            shape = WeightShape(outputs, inputs, encoding, 32, has_zeros=has_zeros)
+            checks.check_linear(each_isa, shape)
+            checks.check_gated_linear(each_isa, shape)
+
+
 def test_every_finite_float16_and_fp8_value_is_decoded(each_isa):
     halves = torch.arange(1 << 16).short().view(torch.float16)
     codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
