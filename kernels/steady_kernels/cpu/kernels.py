@@ -19,7 +19,7 @@ from steady_kernels.shapes import AttentionShape, Encoding, Routing
 from steady_kernels.weights import ROTATED_INPUTS, ExpertWeights, QuantizedWeight, Weight
 
 # Raise it with any change to a result's bits. A test that pins a digest of them says when.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 
 def supported_isas() -> list[str]:

@@ -16,7 +16,7 @@ from tests.kernels.cpu import cases
 from tests.kernels.cpu.cases import HEADS, WEIGHTS, floats, live, same_bits
 
 # Add a line for each new version, and never edit one.
-DIGESTS = {1: "6de63b6c1f500ab3"}
+DIGESTS = {1: "6de63b6c1f500ab3", 2: "607c9850d6fbd1c4"}
 
 
 @pytest.fixture(scope="module", params=[2, 3, 7])

@@ -10,7 +10,7 @@ import pytest
 
 HERE = Path(__file__).parent
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-DIGEST = "43d08c4e01fbbfa2"  # of digest.cpp; it changes only with ARITHMETIC_VERSION
+DIGEST = "04c826ac8dbd92c3"  # of digest.cpp; it changes only with ARITHMETIC_VERSION
 ARM = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
 # A compiler, more options for CMake, and an emulator.
 TOOLCHAINS = {

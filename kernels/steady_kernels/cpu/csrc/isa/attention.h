@@ -107,7 +107,7 @@ struct PairProduct {
     int out_stride;
 };
 
-template <int Rows>
+template <int Rows, bool Prefetches>
 void multiply_pair_rows(const PairProduct& product, int first_row) {
     constexpr int Columns = native::kPairVectors;
     Words sums[Rows][Columns];
@@ -124,7 +124,7 @@ void multiply_pair_rows(const PairProduct& product, int first_row) {
             Words columns[Columns];
             UNROLL for (int c = 0; c < Columns; ++c) {
                 columns[c] = load_words(strip.columns[c] + at);
-                if (first_row == 0) __builtin_prefetch(strip.columns[c] + at + strip.ahead);
+                if constexpr (Prefetches) __builtin_prefetch(strip.columns[c] + at + strip.ahead);
             }
             UNROLL for (int r = 0; r < Rows; ++r) {
                 const Words pair = splat_word(read<uint32_t>(a + r * a_stride));
@@ -143,7 +143,8 @@ void multiply_pair_rows(const PairProduct& product, int first_row) {
 void multiply_pairs(const PairProduct& product, int rows) {
     for (int row = 0; row < rows; row += native::kPairRows) {
         with_count<native::kPairRows>(rows - row, [&](auto count) {
-            multiply_pair_rows<decltype(count)::value>(product, row);
+            constexpr int Rows = decltype(count)::value;
+            row ? multiply_pair_rows<Rows, false>(product, row) : multiply_pair_rows<Rows, true>(product, 0);
         });
     }
 }

@@ -14,8 +14,14 @@ struct Prefetch {
     const uint8_t* next;
     int stride;
 
+    // A known count of lines, which must cover the stride, saves a loop in the innermost one.
+    template <int Lines = 0>
     INLINE void step() {
-        for (int line = 0; line < stride; line += kLineBytes) __builtin_prefetch(next + line);
+        if constexpr (Lines == 0) {
+            for (int line = 0; line < stride; line += kLineBytes) __builtin_prefetch(next + line);
+        } else {
+            UNROLL for (int line = 0; line < Lines; ++line) __builtin_prefetch(next + line * kLineBytes);
+        }
         next += stride;
     }
 };
@@ -34,21 +40,29 @@ constexpr int code_shift(Encoding encoding) {
     return encoding == Encoding::Int8 && native::kSignedBytes ? 128 : 0;
 }
 
+// Beside int8 weights, the codes of two neighbours sum to 127 at most. Their products with whole
+// unsigned bytes then fit int16, which saves a third of the work where there is no VNNI.
+INLINE Words reach(Floats x, Encoding weights) {
+    if (weights == Encoding::Int4) return magnitude(x);
+    return max(magnitude(x), magnitude(x + partners<1>(x)));
+}
+
 void quantize(const float* x, const Matrix& matrix, Step* steps) {
     const int zero = matrix.has_zeros ? 1 : (1 << (matrix.bits - 1)) - code_shift(matrix.encoding);
     const int count = matrix.steps;
+    const float top = matrix.encoding == Encoding::Int4 ? 127.0f : 126.0f;
     for (int s = 0; s < count; ++s, x += kStepInputs) {
-        steps[s].scale = range_of(max(magnitude(load(x)), magnitude(load(x + kLanes))));
+        steps[s].scale = range_of(max(reach(load(x), matrix.encoding), reach(load(x + kLanes), matrix.encoding)));
     }
     x -= count * kStepInputs;
     for (int s = 0; s < count; ++s, x += kStepInputs) {
         const float range = steps[s].scale;
-        const Floats inverse = splat(127.0f / range);
+        const Floats inverse = splat(top / range);
         const Words low = round_product(load(x), inverse);
         const Words high = round_product(load(x + kLanes), inverse);
         store_narrow(steps[s].codes, low);
         store_narrow(steps[s].codes + kLanes, high);
-        steps[s].scale = range * (1.0f / 127.0f);
+        steps[s].scale = range * (1.0f / top);
         steps[s].offset = int32_t(sum_of(low + high) * uint32_t(-zero));
     }
 }
@@ -88,7 +102,7 @@ INLINE void dot_step(const uint8_t* words, const Step* const (&x)[Rows], Words (
     }
 }
 
-template <Encoding E, bool HasZeros, int Rows, int Halves>
+template <Encoding E, bool HasZeros, int Rows, int Halves, int Lines>
 void integer_tile(const Tile& tile, int first_half, Prefetch prefetch) {
     constexpr bool short_sums = E == Encoding::Int4 && native::kShortNibbleSums;
     constexpr int step_bytes = (E == Encoding::Int4 ? 4 : 8) * kPanelWordBytes;
@@ -106,7 +120,7 @@ void integer_tile(const Tile& tile, int first_half, Prefetch prefetch) {
             words += matrix.header_bytes;
             left_in_group = matrix.group_steps;
         }
-        prefetch.step();
+        prefetch.step<Lines>();
         Words sums[Rows][Halves];
         UNROLL for (int r = 0; r < Rows; ++r) {
             UNROLL for (int h = 0; h < Halves; ++h) {
@@ -200,17 +214,34 @@ void float_tile(const Tile& tile, int first_half, Prefetch prefetch) {
     }
 }
 
+// How many of a panel's two halves a tile has the registers to take at once.
+constexpr int halves_at_once(int rows) { return 2 * rows <= native::kAccumulators ? 2 : 1; }
+
+// Full tiles do nearly all the work of a large product, and each has little to fetch.
+template <Encoding E, bool HasZeros, int Rows, int Halves>
+void run_integer_tile(const Tile& tile, int first_half, Prefetch prefetch) {
+    if constexpr (Rows == native::kIntegerRows) {
+        if (prefetch.stride <= kLineBytes) {
+            return integer_tile<E, HasZeros, Rows, Halves, 1>(tile, first_half, prefetch);
+        }
+        if (prefetch.stride <= 3 * kLineBytes) {
+            return integer_tile<E, HasZeros, Rows, Halves, 3>(tile, first_half, prefetch);
+        }
+    }
+    integer_tile<E, HasZeros, Rows, Halves, 0>(tile, first_half, prefetch);
+}
+
 template <Encoding E, bool HasZeros = false>
 void run_tile(const Tile& tile, int rows) {
     constexpr bool integer = E == Encoding::Int4 || E == Encoding::Int8;
     with_count<integer ? native::kIntegerRows : native::kFloatRows>(rows, [&](auto count) {
         constexpr int Rows = decltype(count)::value;
-        constexpr int Halves = 2 * Rows <= native::kAccumulators ? 2 : 1;
+        constexpr int Halves = halves_at_once(Rows);
         Prefetch prefetch = tile.prefetch;
         prefetch.stride = prefetch.stride * Halves / 2;
         for (int half = 0; half < 2; half += Halves) {
             if constexpr (integer) {
-                integer_tile<E, HasZeros, Rows, Halves>(tile, half, prefetch);
+                run_integer_tile<E, HasZeros, Rows, Halves>(tile, half, prefetch);
             } else {
                 float_tile<E, Rows, Halves>(tile, half, prefetch);
             }
@@ -262,7 +293,8 @@ void multiply(const PanelTask& task) {
     // Passes over one panel share the fetching of the next, so memory stays busy throughout.
     const int passes = tiles * task.shares;
     const size_t fetched = matrix.panel_bytes / task.shares * task.share;
-    const uint8_t* ahead = panel + (passes == 1 ? kStreamAhead : matrix.panel_bytes + fetched);
+    const bool read_once = passes == 1 && halves_at_once(task.rows) == 2;
+    const uint8_t* ahead = panel + (read_once ? kStreamAhead : matrix.panel_bytes + fetched);
     const int stride = int(matrix.panel_bytes / (size_t(matrix.steps) * passes));
 
     alignas(kLineBytes) float sums[greater(native::kIntegerRows, native::kFloatRows)][kPanelColumns];

@@ -49,7 +49,7 @@ INLINE NativeWords dot_nibbles(NativeWords sum, NativeWords weights, NativeWords
 
 #else
 
-constexpr bool kSignedBytes = true, kShortNibbleSums = true;
+constexpr bool kSignedBytes = false, kShortNibbleSums = true;
 
 // Keeps the compiler from regrouping a chain of additions, which spills every register.
 INLINE NativeWords pinned(NativeWords sum) {
@@ -61,16 +61,9 @@ INLINE NativeWords dot_pairs(NativeWords sum, NativeWords a, NativeWords b) {
     return pinned(sum + NativeWords(X86(madd_epi16)(Register(a), Register(b))));
 }
 
-// maddubs saturates on whole unsigned bytes, so the weight's sign moves to the activation.
+// maddubs would saturate, but for how `quantize` bounds each pair of activations.
 INLINE NativeWords dot_bytes(NativeWords sum, NativeWords weights, NativeWords x) {
-    const Register w = Register(weights);
-#if defined(__AVX512F__)
-    const Register signed_x =
-        _mm512_mask_sub_epi8(Register(x), _mm512_movepi8_mask(w), Register{}, Register(x));
-#else
-    const Register signed_x = _mm256_sign_epi8(Register(x), w);
-#endif
-    const Register pairs = X86(maddubs_epi16)(X86(abs_epi8)(w), signed_x);
+    const Register pairs = X86(maddubs_epi16)(Register(weights), Register(x));
     return dot_pairs(sum, NativeWords(pairs), NativeWords(X86(set1_epi16)(1)));
 }
 
