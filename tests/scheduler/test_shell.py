@@ -235,15 +235,17 @@ async def test_sigterm_lets_open_sequences_finish():
         assert scheduler.probe("liveness") and not scheduler.probe("readiness")
         command = [sys.executable, "-m", "tests.support.fake_worker", "--step-seconds=0.005"]
         command += ["--scheduler", scheduler.address]
-        processes.others.append(cluster.Process(command, processes.folder / "fake.log"))
+        processes.others.append(worker := cluster.Process(command, processes.folder / "fake.log"))
         await asyncio.to_thread(scheduler.wait_ready)
 
         tokenizer = await Tokenizer(scheduler.address, InnerLinks(ServiceSettings())).greet()
+        worker.freeze()  # so that the answer cannot end before the signal
         answer = await tokenizer.submit(make_spec([1], 200))
-        await tokenizer.read_until(lambda: answer.tokens)
+        await tokenizer.read_until(lambda: tokenizer.status.running)
         scheduler.process.terminate()
+        await tokenizer.read_until(lambda: tokenizer.status.draining)
+        worker.thaw()
         await tokenizer.read_all()
         await tokenizer.channel.close()
         assert answer.equals_alone()
-        assert tokenizer.status.draining
         assert scheduler.wait_exit() == ExitCode.OK

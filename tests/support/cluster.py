@@ -19,13 +19,15 @@ ROOT = Path(__file__).resolve().parents[2]
 HOST = "127.0.0.1"
 PATIENCE = 240
 
+# A port is unbound while its service starts, so pytest's processes each have their own.
+_FIRST_PORT = 12000 + 2000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10)
 _ports_given = set()
 
 
 def free_port():
     """Below the ephemeral range, so no outgoing connection takes it while its owner restarts."""
     while True:
-        port = random.SystemRandom().randrange(12000, 32000)
+        port = random.SystemRandom().randrange(_FIRST_PORT, _FIRST_PORT + 2000)
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("", port))
             if port not in _ports_given:

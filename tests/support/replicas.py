@@ -151,8 +151,13 @@ class Deployment:
 
     async def start(self, step_seconds=0.0, **settings):
         """One of each. Returns the replica."""
-        await self.add_worker(await self.add_scheduler(), step_seconds)
+        self._kill_first_worker = await self.add_worker(await self.add_scheduler(), step_seconds)
         return await self.add_replica(**settings)
+
+    async def speed_up(self):
+        """Replaces the worker of `start`, which was slow so that a stream would stay open."""
+        self._kill_first_worker()
+        await self.add_worker(self.scheduler)
 
     async def add_scheduler(self, **settings):
         self.schedulers.append(scheduler := Scheduler(**settings))

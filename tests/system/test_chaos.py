@@ -74,8 +74,10 @@ def test_no_stream_is_lost_or_changed(tiny, tmp_path, waves):
         for index in range(waves):
             turn, fault = index // len(FAULTS), FAULTS[index % len(FAULTS)]
             own = slice(index * WAVE, (index + 1) * WAVE)
-            wave = Wave(cluster.tokenizers, requests[own])
-            assert wave.open, f"{fault.__name__} would disturb nothing"
+            # If this process pauses, a whole wave can end before its fault.
+            tries = (Wave(cluster.tokenizers, requests[own]) for _ in range(3))
+            wave = next((each for each in tries if each.open), None)
+            assert wave, f"{fault.__name__} would disturb nothing"
             fault(cluster, turn)
             assert_same(wave.answers(), twins[own])
             cluster.tokenizers[turn % 2].thaw()

@@ -32,8 +32,10 @@ def running(tiny, switches):
 def cluster(running, switches):
     cluster, _ = running
     switches.disarm(faults.WRONG_KERNEL)
-    if cluster.worker.process.poll() is not None:
-        cluster.worker.start()
+    worker = cluster.worker
+    wait_until(lambda: worker.process.poll() is not None or worker.probe(), "it to exit or serve")
+    if worker.process.poll() is not None:
+        worker.start()
     cluster.wait_ready()
     return cluster
 

@@ -58,7 +58,7 @@ def test_extreme_codes_saturate_no_integer_sum(each_isa, encoding, zero):
     codes = torch.tensor([[0], [top]], dtype=torch.uint8).repeat(1, 256)
     zeros = None if zero is None else torch.full((2, 2), zero & top, dtype=torch.uint8)
     weight = QuantizedWeight(encoding, codes, torch.ones(2, 2), 128, zeros)
-    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
+    x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0], [0.0, -1.0]]).repeat(1, 128)
     torch.testing.assert_close(cases.linear(each_isa, x, weight), x @ weight.dequantize().T)
 
 

@@ -45,13 +45,14 @@ def test_bytes_or_a_lone_message_are_not_taken_for_ids(prompt):
 @pytest.mark.parametrize("store", ["redis", "memory"])
 async def test_a_stream_goes_on_by_itself_when_its_replica_dies(deployment, request, kind, store):
     redis_url = request.getfixturevalue("redis").url if store == "redis" else None
-    first = await deployment.start(step_seconds=0.003, redis_url=redis_url)
+    first = await deployment.start(step_seconds=0.03, redis_url=redis_url)
     second = await deployment.add_replica(redis_url=redis_url)
     with Client([first.address, second.address]) as client:
         stream = (client if kind == "sync" else deployment.client()).stream("the cat", **LONG)
         stream = in_thread(stream) if kind == "sync" else stream
         pieces = await read_tokens(stream, 2)
         await first.server.stop(None)
+        await deployment.speed_up()
         pieces += [piece async for piece in stream]
     assert sum(piece.HasField("info") for piece in pieces) == 2, "it was never resumed"
     answer = join(pieces)

@@ -197,7 +197,9 @@ async def test_prometheus_reads_the_metrics(deployment):
     replica = await deployment.start(step_seconds=0.005)
     await replica.generate(max_tokens=5, ignore_eos=True)
     with await replica.start(**ENDLESS):
-        await until(lambda: replica.pipeline.status().schedulers[0].running)
+        # A status can be a second old, and so be of the first request.
+        status = replica.pipeline.status
+        await until(lambda: status().schedulers[0].counters["generated_tokens"] > 5)
         families = text_string_to_metric_families(replica.pipeline.metrics_text().decode())
         values = {sample.name: sample.value for family in families for sample in family.samples}
     assert (values["vllm:num_requests_running"], values["vllm:num_requests_waiting"]) == (1, 0)

@@ -49,13 +49,15 @@ async def wait_for_state(replica, request_id, state):
     return await replica.pipeline.get(request_id, ANYONE)
 
 
-async def test_a_disconnect_frees_the_blocks_and_another_replica_resumes(deployment, pair):
-    first, second = pair
+async def test_a_disconnect_frees_the_blocks_and_another_replica_resumes(deployment, redis):
+    first = await deployment.start(step_seconds=0.02, redis_url=redis.url)
+    second = await deployment.add_replica(redis_url=redis.url)
     options = LONG | {"prompt_logprobs": 1, "max_tokens": 500}
     with await first.start(**options) as generation:
         pieces = await read_tokens(generation, 10)
     await until(lambda: not deployment.scheduler.open_sequences)
     await wait_for_state(second, generation.info.id, api.REQUEST_STATE_PAUSED)
+    await deployment.speed_up()
     answer = join(pieces + await rest(second, after(pieces)))
     assert content(answer) == content(await first.generate(**options))
     assert (

@@ -11,7 +11,7 @@ from steady_tokenizer.schedulers import pool
 from steadyserve import join
 from steadyserve.internal.v1 import sequence_pb2 as pb
 from tests.support.cluster import free_port
-from tests.support.replicas import content, read_tokens, refusal, until
+from tests.support.replicas import PATIENCE, content, read_tokens, refusal, until
 from tests.support.vocabularies import BYTE_LEVEL
 
 LONG = {"seed": 1, "n": 2, "max_tokens": 300, "ignore_eos": True, "logprobs": 1}
@@ -221,14 +221,22 @@ async def test_a_reader_that_stops_is_dropped_and_slows_nobody(deployment):
     assert (await refusal(stalled.whole())).code == "slow_reader"
 
 
-async def test_a_drain_refuses_new_work_and_ends_what_outlasts_it(deployment):
+async def test_a_drain_refuses_new_work_and_waits_for_the_old(deployment):
     scheduler = await deployment.add_scripted_scheduler()
-    replica = await deployment.add_replica(drain_seconds=0.5)
-    quick, endless = [asyncio.create_task((await replica.start()).whole()) for _ in range(2)]
-    scheduler.send(0, token_ids=[5], finish=pb.FINISH_LENGTH)
+    replica = await deployment.add_replica(drain_seconds=PATIENCE)
+    answer = asyncio.create_task((await replica.start()).whole())
     draining = asyncio.create_task(replica.pipeline.drain())
     await until(lambda: not replica.pipeline.ready())
     assert (await refusal(replica.start())).code == "draining"
+    assert not draining.done()
+    scheduler.send(0, token_ids=[5], finish=pb.FINISH_LENGTH)
     await draining
-    assert (await quick).choices[0].token_ids == [5]
+    assert (await answer).choices[0].token_ids == [5]
+
+
+async def test_a_drain_ends_what_outlasts_it(deployment):
+    await deployment.add_scripted_scheduler()
+    replica = await deployment.add_replica(drain_seconds=0.1)
+    endless = asyncio.create_task((await replica.start()).whole())
+    await replica.pipeline.drain()
     assert (await refusal(endless)).status is Status.UNAVAILABLE

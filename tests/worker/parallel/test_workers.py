@@ -14,6 +14,7 @@ from steadyserve.answers import join
 from steadyserve.client import Client
 from tests.support.cluster import PATIENCE, ROOT, Cluster, Process, wait_until
 from tests.support.tiny_model import write_tiny_model
+from tests.system import faults
 from tests.system.traffic import Door, assert_same, bits, mixed_requests, request
 
 ADDRESSES = ("10.0.0.1", "10.0.0.2")  # they exist only inside the test's own namespaces
@@ -44,8 +45,9 @@ def up_to_a_token(stream):
 def test_a_dead_rank_takes_its_group_out_and_the_requests_move(tmp_path):
     model = write_tiny_model(tmp_path, "qwen2", "awq")
     requests = [request([1, 2, seed], seed, max_tokens=1500, ignore_eos=True) for seed in range(3)]
+    slow = faults.Switches(tmp_path / "faults", faults.SLOW).worker
     with Cluster(model).start(
-        scheduler={"no_worker_seconds": PATIENCE}, worker={"tensor_parallel_size": 2}
+        scheduler={"no_worker_seconds": PATIENCE}, worker={"tensor_parallel_size": 2, **slow}
     ) as cluster:
         group, door = cluster.worker, Door(cluster.tokenizer)
         (rank,) = psutil.Process(group.pid).children()
