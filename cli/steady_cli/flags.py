@@ -22,6 +22,7 @@ TRUTH = {
 }
 # For a Service called steady, Kubernetes sets STEADY_PORT=tcp://10.0.0.1:8000 in every pod.
 SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+JSON_LIST = re.compile(r'\[\s*"')
 # Lengths as vLLM's users write them: 8k is 8,000 and 8K is 8,192.
 SUFFIXES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
@@ -49,7 +50,13 @@ class Parser(argparse.ArgumentParser):
         if not names:
             return "too many arguments"
         close = difflib.get_close_matches(names[0], self._option_string_actions, 1, 0.8)
-        return f"unknown flag {names[0]}" + (f"; did you mean {close[0]}?" if close else "")
+        if close and _is_negative(close[0]) == _is_negative(names[0]):
+            return f"unknown flag {names[0]}; did you mean {close[0]}?"
+        return f"unknown flag {names[0]}"
+
+
+def _is_negative(flag: str) -> bool:
+    return flag.startswith(("--no-", "--disable-"))
 
 
 def _with_dashes(argument: str) -> str:
@@ -107,6 +114,11 @@ class Option:
             return tuple(self.convert(item) for item in _split(text))
         return self.convert(text)
 
+    def from_words(self, words: Iterable[str]) -> tuple[str, ...]:
+        """A word may be a JSON list, as vLLM's users write them."""
+        lists = (_split(word) if JSON_LIST.match(word) else [word] for word in words)
+        return tuple(self.convert(item) for items in lists for item in items)
+
     def _number(self, text: str) -> float:
         try:
             if self.kind is int and text[-1:] in SUFFIXES:
@@ -128,7 +140,7 @@ class Option:
 
 def _split(text: str) -> list[str]:
     """A list separated by commas, or in JSON when an item holds one."""
-    if not re.match(r'\[\s*"', text):
+    if not JSON_LIST.match(text):
         return [item.strip() for item in text.split(",")]
     try:
         return [str(item) for item in json.loads(text)]
@@ -197,13 +209,16 @@ def given_values(args: argparse.Namespace, options: Sequence[Option]) -> dict[st
     values = {}
     for option in options:
         value = flags.get(option.name)
-        if value is None:
-            try:
+        source = option.variable if value is None else option.flag
+        try:
+            if value is None:
                 value = option.from_environment(os.environ)
-            except argparse.ArgumentTypeError as error:
-                raise StartupError(f"{option.variable} {error}") from None
+            elif option.kind is tuple:
+                value = option.from_words(value)
+        except argparse.ArgumentTypeError as error:
+            raise StartupError(f"{source} {error}") from None
         if value is not None:
-            values[option.name] = tuple(value) if option.kind is tuple else value
+            values[option.name] = value
     if "model" in flags and "model" not in values:
         raise StartupError(
             "name a model, ahead of the flags: a folder, or a Hugging Face name such as "

@@ -1,5 +1,6 @@
 """From plain Python values to request messages."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -57,6 +58,8 @@ def generate_request(prompt: Prompt, options: Options) -> GenerateRequest:
     if isinstance(sampling.get("stop"), str):
         sampling["stop"] = [sampling["stop"]]
     others = {name: sampling.pop(name, None) for name in ("model", "constraint", "idempotency_key")}
+    if isinstance(others["constraint"], Mapping):
+        others["constraint"] = _constraint(others["constraint"])
     request = GenerateRequest()
     if isinstance(prompt, GenerateRequest):
         request.CopyFrom(prompt)
@@ -66,3 +69,14 @@ def generate_request(prompt: Prompt, options: Options) -> GenerateRequest:
         GenerateRequest(**others, sampling=Sampling(**sampling) if sampling else None)
     )
     return request
+
+
+def _constraint(fields: Mapping[str, Any]) -> Constraint:
+    given = {name: value for name, value in fields.items() if value is not None}
+    if len(given) > 1:  # protobuf would keep the last, in silence
+        raise ValueError(f"a constraint is of one kind, not {' and '.join(given)}")
+    if isinstance(schema := given.get("json_schema"), Mapping):
+        given["json_schema"] = json.dumps(schema, ensure_ascii=False)
+    if isinstance(choices := given.get("choice"), list | tuple):
+        given["choice"] = {"values": choices}
+    return Constraint(**given)

@@ -19,6 +19,8 @@ SPELLINGS = {
     "--served-model-name a b": ("served_model_name", ("a", "b")),
     "--host 0.0.0.0": ("host", "0.0.0.0"),
     "--port 30000": ("port", 30000),
+    '--allowed-origins ["*"]': ("allowed_origins", ("*",)),
+    '--served-model-name ["a,b","c"]': ("served_model_name", ("a,b", "c")),
     "--api-key k": ("api_key", ("k",)),
     **{
         f"--quantization {name}": ("quantization", name)
@@ -52,7 +54,14 @@ NO_ACTION = [
     "--enable-auto-tool-choice",
     "--disable-flashinfer",
     "--disable-flashinfer-sampling",
+    "--disable-custom-all-reduce",
+    "--disable-log-requests",
+    "--disable-log-stats",
     "--dtype float16",
+    "--kv-cache-dtype auto",
+    "--distributed-executor-backend mp",
+    "--seed 0",
+    "--uvicorn-log-level warning",
     "--swap-space 16",
     "--trust-remote-code",
 ]
@@ -86,6 +95,12 @@ def test_a_flag_that_needs_no_action_gets_a_notice(spelling):
         values, (notice,) = read(*arguments, "m")
         assert values == {"model": "m"}
         assert notice.startswith(f"{spelling.split()[0]} needs no action: ")
+
+
+def test_a_flag_is_never_corrected_to_its_opposite(capsys):
+    with pytest.raises(SystemExit):
+        read("m", "--no-enable-prefix-caching")
+    assert "unknown flag --no-enable-prefix-caching (" in capsys.readouterr().err
 
 
 def test_no_flag_of_the_incidents_is_missing_above(shared):

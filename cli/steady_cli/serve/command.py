@@ -25,10 +25,17 @@ SWITCHES_WITH_NO_ACTION = {
     "--enable-auto-tool-choice": "tool calls are detected from the chat template",
     "--disable-flashinfer": "FlashInfer is never used",
     "--disable-flashinfer-sampling": "FlashInfer is never used",
+    "--disable-custom-all-reduce": "ranks never sum across each other",
+    "--disable-log-requests": "logs never hold a request's text",
+    "--disable-log-stats": "statistics go to /metrics, not to the log",
     "--trust-remote-code": "a checkpoint's code is never run",
 }
 VALUES_WITH_NO_ACTION = {
     "--dtype": "the back end picks the types, and activations are never fp16",
+    "--kv-cache-dtype": "the back end picks the cache's type",
+    "--distributed-executor-backend": "ranks always run on torch.distributed",
+    "--seed": "each request has a seed of its own",
+    "--uvicorn-log-level": "--log-level sets every log's level",
     "--swap-space": "a preempted request is replayed, not swapped out",
 }
 

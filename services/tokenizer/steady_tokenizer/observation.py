@@ -12,6 +12,8 @@ from steadyserve.v1.generation_pb2 import FinishReason
 
 log = logging.getLogger(__name__)
 
+_REFUSED = "a request was refused (%s)"  # not the message, which may quote the request
+
 
 class Observation:
     def __init__(self, metrics: Metrics, operation: str, model: str, traceparent: str) -> None:
@@ -36,6 +38,7 @@ class Observation:
         if not self._ended:
             kind = _error_type(error) if isinstance(error, RequestError) else "disconnected"
             self._finish("refused", kind, {})
+            log.info(_REFUSED, kind)
 
     def end(
         self, transcript: Transcript, state: State, error: RequestError | None, resubmissions: int
@@ -86,6 +89,12 @@ class Observation:
         self._metrics.requests.add(1, {"outcome": outcome} | failure)
         self._span.end({**details, **failure}, error_type)
         return seconds
+
+
+def observe_refusal(metrics: Metrics, error: RequestError) -> None:
+    """For a call that ends before it has an `Observation`."""
+    metrics.requests.add(1, {"outcome": "refused", "error.type": _error_type(error)})
+    log.info(_REFUSED, _error_type(error))
 
 
 def _error_type(error: RequestError) -> str:

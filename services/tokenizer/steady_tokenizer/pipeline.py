@@ -15,7 +15,7 @@ from steady_tokenizer import limits, preparation, stored_requests
 from steady_tokenizer.callers import ApiKeys, Caller
 from steady_tokenizer.generation import Generation, Surroundings, other_numerics
 from steady_tokenizer.metrics import Metrics
-from steady_tokenizer.observation import Observation
+from steady_tokenizer.observation import Observation, observe_refusal
 from steady_tokenizer.open_requests import OpenRequests
 from steady_tokenizer.output.transcript import Transcript
 from steady_tokenizer.preparation import Preparer, check_size
@@ -105,6 +105,7 @@ class Pipeline:
                 record = None
             if record is not None:
                 stored_requests.check_offsets(request, record.header)
+                stored_requests.check_not_past_the_end(request, record)
                 return await self._continue(key, request, caller, observation)
             if not can_rebuild:
                 raise stored_requests.no_such_request(request.id)
@@ -190,6 +191,15 @@ class Pipeline:
 
     def metrics_text(self) -> bytes:
         return self._metrics.text()
+
+    @contextlib.contextmanager
+    def at_the_door(self) -> Iterator[None]:
+        """Counts and logs a call that is refused for its key, or cannot be read."""
+        try:
+            yield
+        except RequestError as error:
+            observe_refusal(self._metrics, error)
+            raise
 
     @contextlib.contextmanager
     def _entering(self, operation: str, size: int, caller: Caller) -> Iterator[Observation]:

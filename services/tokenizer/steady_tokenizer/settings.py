@@ -41,4 +41,4 @@ class TokenizerSettings(ModelSettings):
     redis_url: str | None = flag(
         None, "Redis for request records (default: keep them in this process)", secret=True
     )
-    record_ttl: float = flag(900.0, "seconds a request's record outlives its last use", low=1)
+    record_ttl: float = flag(900.0, "seconds a record is kept after its request last ran", low=1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from steady_common.errors import RequestError, Status
@@ -66,6 +67,18 @@ def check_offsets(reader_has: ResumeStreamRequest, header: RecordHeader) -> None
         raise RequestError(
             f"the prompt has {len(header.prompt_ids)} tokens", param="prompt_logprobs_offset"
         )
+
+
+def check_not_past_the_end(reader_has: ResumeStreamRequest, record: Record) -> None:
+    """Only a finished record has every token: any other may lag its reader."""
+    if record.state is not State.FINISHED:
+        return
+    made: Counter[int] = Counter()
+    for batch in record.batches:
+        made.update({index: len(progress.token_ids) for index, progress in batch.choices.items()})
+    for index, offset in enumerate(reader_has.offsets):
+        if offset > made[index]:
+            raise RequestError(f"choice {index} ended before token {offset}", param="offsets")
 
 
 def no_such_request(request_id: str) -> RequestError:

@@ -1,8 +1,13 @@
 """What the HTTP door takes, and how it refuses the rest."""
 
 import json
+import logging
 
+import pytest
+
+from steady_common.errors import StartupError
 from steady_tokenizer.doors.openai import body, requests
+from steady_tokenizer.doors.openai.origins import Origins
 from steady_tokenizer.limits import MAX_REQUEST_BYTES, MAX_TOKENIZE_BYTES
 from tests.support.replicas import until
 from tests.support.vocabularies import BYTE_LEVEL, END_OF_TURN
@@ -80,6 +85,15 @@ REFUSED = [
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         "messages[0].content[0].type",
     ),
+    *(
+        (CHAT, {"messages": [HI[0] | {name: value}]}, f"messages[0].{name}")
+        for name, value in (("images", ["a"]), ("prefix", True), ("partial", True))
+    ),
+    *(
+        (CHAT, {"tools": [{"function": {"name": "f", name: {}}}]}, f"tools[0].function.{name}")
+        for name in ("input_schema", "inputSchema")
+    ),
+    (CHAT, {"response_format": {"type": "text", "schema": {}}}, "response_format.type"),
     (CHAT, {"documents": [{"text": "a"}]}, "documents"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -237,7 +251,7 @@ async def test_every_route_needs_the_key_but_health_metrics_and_the_spec(deploym
 
 async def test_only_pages_of_the_allowed_origins_may_read_answers(deployment):
     closed = (await deployment.start(http=True)).http
-    opened = (await deployment.add_replica(http=True, allowed_origins=("http://a.test",))).http
+    opened = (await deployment.add_replica(http=True, allowed_origins=("http://A.test/",))).http
 
     async def allows(http, origin):
         asks = {"origin": origin, "access-control-request-method": "POST"}
@@ -245,3 +259,38 @@ async def test_only_pages_of_the_allowed_origins_may_read_answers(deployment):
 
     assert await allows(opened, "http://a.test")
     assert not await allows(opened, "http://b.test") and not await allows(closed, "http://a.test")
+
+
+async def test_a_page_of_another_origin_cannot_post_what_a_browser_sends_unasked(deployment):
+    http = (await deployment.start(http=True, allowed_origins=("http://a.test",))).http
+
+    async def status(origin, kind):
+        headers = {"origin": origin} | ({"content-type": kind} if kind else {})
+        sent = json.dumps(BASE[CHAT] | FIXED)
+        return (await http.post(CHAT, content=sent, headers=headers)).status_code
+
+    for kind in (None, "text/plain", "text/plain; application/json", "multipart/form-data"):
+        assert await status("http://b.test", kind) == 400
+        assert await status("http://a.test", kind) == 200
+    # Desktop apps and pages behind the same proxy name an origin too.
+    assert await status("app://chat", "Application/JSON; charset=utf-8") == 200
+
+
+@pytest.mark.parametrize("origin", ["localhost:3000", "http://a.test/page", "https://*.a.test"])
+def test_an_origin_that_no_browser_would_send_stops_the_start(origin):
+    with pytest.raises(StartupError, match="--allowed-origins"):
+        Origins([origin])
+
+
+async def test_every_refusal_is_counted_and_logged_once_without_its_text(deployment, caplog):
+    caplog.set_level(logging.INFO, "steady_tokenizer")
+    replica = await deployment.start(http=True, api_key=("secret",))
+    error_of(await post(replica.http, CHAT), 401)
+    with pytest.raises(Exception, match="API key"):
+        await deployment.client().generate("a")
+    replica.http.headers["authorization"] = "Bearer secret"
+    for fields in ({"private": 1}, {"temperature": "private"}, {"temperature": 2.1}):
+        error_of(await post(replica.http, CHAT, **fields))
+    lines = (await replica.http.get("/metrics")).text.splitlines()
+    assert sum(float(line.split()[-1]) for line in lines if 'outcome="refused"' in line) == 5
+    assert caplog.text.count("a request was refused") == 5 and "private" not in caplog.text

@@ -126,6 +126,16 @@ def test_a_stop_string_ends_reasoning_or_text_at_the_same_place_at_every_cut(sto
     assert (choice.reasoning, choice.text, choice.stop_string) == (reasoning, text, stop)
 
 
+@each_family
+def test_a_call_that_a_stop_string_cuts_short_is_not_offered_to_be_run(name):
+    written = "<think></think>" + FAMILIES[name].written([("weather", {"city": "Paris"})])
+    for stop in ("Paris", "city"):
+        cut = assert_the_same_at_every_cut(Model(name, stop=[stop]), written)
+        assert (cut.finish_reason, cut.stop_string) == (public.FINISH_REASON_STOP, stop)
+    whole = Model(name, stop=["Done"]).says(written + "Done")
+    assert (whole.finish_reason, whole.stop_string) == (public.FINISH_REASON_TOOL_CALLS, "Done")
+
+
 def _fragments(name):
     family = FAMILIES[name]
     pieces = [

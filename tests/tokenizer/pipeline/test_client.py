@@ -30,6 +30,16 @@ def test_both_clients_have_the_same_calls_and_take_every_sampling_field():
     assert set(Sampling.DESCRIPTOR.fields_by_name) <= set(Options.__annotations__)
 
 
+def test_a_constraint_is_of_one_kind_and_may_be_plain_python():
+    def made(**fields):
+        return generate_request("a", {"constraint": fields}).constraint
+
+    assert made(json_schema={"type": "integer"}) == made(json_schema='{"type": "integer"}')
+    assert made(choice=["a", "b"]) == made(choice={"values": ["a", "b"]})
+    with pytest.raises(ValueError, match="not regex and choice"):
+        made(regex="a", choice=["b"])
+
+
 def test_ids_may_be_an_array():
     for ids in ([5, 6], [0], []):
         assert generate_request(np.array(ids, dtype=int), {}) == generate_request(ids, {})

@@ -148,6 +148,15 @@ async def test_a_failure_is_stored_with_its_cause(deployment):
     assert (await refusal(replica.start(idempotency_key="k"))).code == "not_finite"
 
 
+async def test_an_offset_past_a_finished_answer_is_refused(deployment):
+    replica = await deployment.start()
+    first = (await replica.generate(seed=1, **SHORT)).choices[0].token_ids[0]
+    answer = await replica.generate(seed=1, stop_token_ids=[first], **SHORT)
+    assert join(await rest(replica, after([answer]))).usage.completion_tokens == 1
+    past = api.ResumeStreamRequest(id=answer.info.id, offsets=[2])
+    assert (await refusal(rest(replica, past))).param == "offsets"
+
+
 async def test_offsets_that_do_not_fit_are_refused(deployment):
     replica = await deployment.start()
     request_id = (await replica.generate(**SHORT)).info.id

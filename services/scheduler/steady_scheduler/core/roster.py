@@ -24,9 +24,10 @@ def difference(theirs: Identity, ours: Identity) -> str:
     """The first way in which they differ, in words."""
     for name, words in _AGREED_FIELDS.items():
         if getattr(theirs, name) != getattr(ours, name):
+            hint = " (--served-model-name sets the name)" if name == "model" else ""
             return (
                 f"its {words} is {getattr(theirs, name)!r}, "
-                f"but this deployment's is {getattr(ours, name)!r}"
+                f"but this deployment's is {getattr(ours, name)!r}{hint}"
             )
     return ""
 

@@ -111,10 +111,12 @@ def _guard(
     async def guarded(sent: bytes, context: Context) -> Message | None:
         try:
             metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-            caller = pipeline.authenticate(
-                metadata.get("authorization"), metadata.get("traceparent")
-            )
-            return await handler(_parse(request_type, sent), caller, context)
+            with pipeline.at_the_door():
+                caller = pipeline.authenticate(
+                    metadata.get("authorization"), metadata.get("traceparent")
+                )
+                request = _parse(request_type, sent)
+            return await handler(request, caller, context)
         except RequestError as error:
             failure = error
         except Exception:

@@ -21,6 +21,9 @@ class Parser(Protocol):
     @property
     def made_calls(self) -> bool: ...
 
+    @property
+    def last_call_is_whole(self) -> bool: ...
+
     def feed(self, text: str, out: public.Choice, /) -> None: ...
 
     def feed_control(self, spelling: str, out: public.Choice, /) -> bool: ...
@@ -89,7 +92,9 @@ class ChoiceWriter:
             reason = public.FINISH_REASON_STOP
         if self._parser is not None:
             self._parser.finish(out)
-            if self._parser.made_calls and reason == public.FINISH_REASON_STOP:
+            # A caller's own stop may fall inside a call, which nobody should then run.
+            cut = out.HasField("stopped_at") and not self._parser.last_call_is_whole
+            if self._parser.made_calls and reason == public.FINISH_REASON_STOP and not cut:
                 reason = public.FINISH_REASON_TOOL_CALLS
         self.finish_reason = out.finish_reason = reason
 

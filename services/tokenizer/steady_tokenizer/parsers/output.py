@@ -6,6 +6,8 @@ import re
 import string
 from typing import Any
 
+from steady_common.errors import RequestError
+from steady_tokenizer.chat.json_text import read_json
 from steady_tokenizer.parsers.reader import SPACE, Reader, Reading
 from steady_tokenizer.parsers.turn import Phase, Tags, ToolFormat, Turn, forces_call
 from steadyserve.v1.generation_pb2 import Choice
@@ -38,6 +40,14 @@ class OutputParser:
     @property
     def made_calls(self) -> bool:
         return self._calls.count > 0
+
+    @property
+    def last_call_is_whole(self) -> bool:
+        try:
+            read_json("".join(self._calls.last_arguments), None)
+        except RequestError:
+            return False
+        return True
 
     def feed(self, text: str, out: Choice) -> None:
         self._reader.add(text)
@@ -131,7 +141,7 @@ class _Calls:
         self._turn, self._seed, self._reader = turn, seed, reader
         self._pieces: list[tuple[int, str, list[str]]] = []  # index, name if new, arguments
         self._open = False
-        self._has_arguments = False
+        self.last_arguments: list[str] = []  # as the model wrote them
         self.count = 0
 
     def knows(self, name: str) -> bool:
@@ -150,18 +160,16 @@ class _Calls:
             return
         self._pieces.append((self.count, name, []))
         self.count += 1
-        self._open, self._has_arguments = True, False
+        self._open, self.last_arguments = True, []
 
     def arguments(self, text: str) -> None:
         if self._open and text:
-            if not self._pieces:
-                self._pieces.append((self.count - 1, "", []))
-            self._pieces[-1][2].append(text)
-            self._has_arguments = True
+            self._send(text)
+            self.last_arguments.append(text)
 
     def end(self) -> None:
-        if not self._has_arguments:
-            self.arguments("{}")
+        if self._open and not self.last_arguments:
+            self._send("{}")
         self._open = False
 
     def move_to(self, out: Choice) -> None:
@@ -170,6 +178,11 @@ class _Calls:
                 out.tool_calls.add(index=index, name=name, id=self._id(index) if name else "")
             out.tool_calls[-1].arguments += "".join(arguments)
         self._pieces.clear()
+
+    def _send(self, arguments: str) -> None:
+        if not self._pieces:
+            self._pieces.append((self.count - 1, "", []))
+        self._pieces[-1][2].append(arguments)
 
     def _id(self, index: int) -> str:
         seed = f"{self._seed}:{index}"

@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from steady_common.errors import RequestError
 from steady_tokenizer.callers import Caller
 from steady_tokenizer.doors.openai import requests, responses, translation
-from steady_tokenizer.doors.openai.body import BodyReader
+from steady_tokenizer.doors.openai.body import Body, BodyReader, T
 from steady_tokenizer.doors.openai.errors import (
     JsonResponse,
     as_request_error,
@@ -21,6 +22,7 @@ from steady_tokenizer.doors.openai.errors import (
     error_response,
 )
 from steady_tokenizer.doors.openai.exchange import Exchange
+from steady_tokenizer.doors.openai.origins import Origins
 from steady_tokenizer.doors.openai.spec import Spec
 from steady_tokenizer.doors.openai.writers import ChatWriter, CompletionWriter
 from steady_tokenizer.pipeline import Pipeline
@@ -29,15 +31,15 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Routes:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, origins: Origins) -> None:
         self._pipeline = pipeline
+        self._origins = origins
         self._bodies = BodyReader()
         self._started = int(time.time())
 
     async def chat_completions(self, request: Request) -> Response:
         """Answers a conversation."""
-        caller = self._caller(request)
-        body, batch = await self._bodies.read(
+        caller, body, batch = await self._read(
             request, requests.ChatCompletionRequest, translation.chat_batch
         )
         writer = partial(ChatWriter, body)
@@ -45,8 +47,7 @@ class Routes:
 
     async def completions(self, request: Request) -> Response:
         """Goes on from a prompt, or from each of a batch."""
-        caller = self._caller(request)
-        body, batch = await self._bodies.read(
+        caller, body, batch = await self._read(
             request, requests.CompletionRequest, translation.completion_batch
         )
         writer = partial(CompletionWriter, body, vocabulary=self._pipeline.vocabulary)
@@ -67,8 +68,7 @@ class Routes:
 
     async def tokenize(self, request: Request) -> Response:
         """Returns the ids that a prompt or a conversation becomes."""
-        self._caller(request)
-        body, asked = await self._bodies.read(
+        _, body, asked = await self._read(
             request, requests.TokenizeRequest, translation.tokenize_request
         )
         ids = (await self._pipeline.tokenize(asked)).token_ids
@@ -83,8 +83,7 @@ class Routes:
 
     async def detokenize(self, request: Request) -> Response:
         """Returns the text of ids."""
-        self._caller(request)
-        _, asked = await self._bodies.read(
+        _, _, asked = await self._read(
             request, requests.DetokenizeRequest, translation.detokenize_request
         )
         decoded = await self._pipeline.detokenize(asked)
@@ -101,8 +100,17 @@ class Routes:
         return Response(self._pipeline.metrics_text(), media_type=_PROMETHEUS_TEXT)
 
     def _caller(self, request: Request) -> Caller:
-        headers = request.headers
-        return self._pipeline.authenticate(headers.get("authorization"), headers.get("traceparent"))
+        key, traceparent = map(request.headers.get, ("authorization", "traceparent"))
+        with self._pipeline.at_the_door():
+            return self._pipeline.authenticate(key, traceparent)
+
+    async def _read(
+        self, request: Request, model: type[Body], translate: Callable[[Body], T]
+    ) -> tuple[Caller, Body, T]:
+        caller = self._caller(request)
+        with self._pipeline.at_the_door():
+            self._origins.check(request.headers)
+            return caller, *await self._bodies.read(request, model, translate)
 
     def _model(self, name: str) -> responses.Model:
         return {
@@ -117,7 +125,8 @@ class Routes:
 def make_app(pipeline: Pipeline) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from other hosts.
     app = FastAPI(docs_url=None, redoc_url=None)
-    routes, spec = Routes(pipeline), Spec()
+    origins = Origins(pipeline.settings.allowed_origins)
+    routes, spec = Routes(pipeline, origins), Spec()
 
     chat = spec.operation(responses.ChatCompletion, requests.ChatCompletionRequest, streams=True)
     completion = spec.operation(responses.Completion, requests.CompletionRequest, streams=True)
@@ -155,10 +164,10 @@ def make_app(pipeline: Pipeline) -> FastAPI:
             openapi_extra=operation,
         )
     app.add_api_route("/health", routes.health, methods=["HEAD"], include_in_schema=False)
-    if origins := pipeline.settings.allowed_origins:
+    if origins.allowed:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=origins.allowed,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["retry-after", "x-request-id", "x-should-retry"],

@@ -97,6 +97,10 @@ class Message(Part):
     refusal: str | None = None
     audio: None = None
     function_call: None = None
+    # Other servers' fields, which would change the answer.
+    images: Annotated[list[Any], Field(max_length=0)] | None = None
+    prefix: Literal[False] | None = None
+    partial: Literal[False] | None = None
 
 
 class Function(Part):
@@ -104,6 +108,9 @@ class Function(Part):
     description: str | None = None
     parameters: Object | None = None
     strict: bool | None = None
+    # Other APIs' names for `parameters`.
+    input_schema: None = None
+    mcp_input_schema: None = Field(None, alias="inputSchema")
 
 
 class FunctionTool(Part):

@@ -155,9 +155,13 @@ def _constraints(body: requests.Generating) -> dict[str, Constraint]:
             ("structured_outputs.regex", "regex", outputs.regex),
             ("structured_outputs.choice", "choice", outputs.choice),
         ]
-    if (form := body.response_format) and form.type != "text":
+    if form := body.response_format:
         schema = form.json_schema.json_schema if form.json_schema else form.bare_schema
-        if schema is not None:
+        if form.type == "text":
+            if schema is not None:
+                param = "response_format.type"
+                raise RequestError(f"{param} must be json_schema beside a schema", param=param)
+        elif schema is not None:
             given.append(("response_format", "json_schema", schema))
         elif form.type == "json_object":
             given.append(("response_format", "json_object", True))
