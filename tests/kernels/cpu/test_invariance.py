@@ -93,6 +93,16 @@ def test_row_count_and_place_change_no_bit(each_isa, name):
         assert same_bits(out[:count], whole[-count:]), count
 
 
+@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize("outputs", [270, 384, 400, 443])
+def test_a_lone_row_of_a_wide_matrix_keeps_its_bits(each_isa, name, outputs):
+    """Wide enough that one task reads two or three panels side by side."""
+    shape = replace(WEIGHTS[name], outputs=outputs)
+    x, gate, up = floats(2, shape.inputs), cases.weight(shape), cases.weight(shape, 10)
+    for run, weights in ((cases.linear, [gate]), (cases.gated, [gate, up])):
+        assert same_bits(run(each_isa, x[:1], *weights), run(each_isa, x, *weights)[:1])
+
+
 def test_rows_that_take_several_rounds_change_no_bit(kernels, threaded):
     weight = cases.weight(WeightShape(33, 4096, cases.INT4, 32))
     x = floats(301, 4096)

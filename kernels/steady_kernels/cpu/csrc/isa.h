@@ -14,6 +14,7 @@ enum class Epilogue {
 struct PanelTask {
     const Matrix* matrix;
     int panel;
+    int spacing;  // the task also takes the panels at each multiple of this, further on
     const uint8_t* input;  // prepared rows
     size_t input_stride;
     float* const* out;
@@ -47,6 +48,7 @@ struct Isa {
     void (*rotate)(const float* x, int width, float* out);
     void (*quantize)(const float* x, const Matrix& matrix, Step* steps);
     void (*multiply)(const PanelTask& task);
+    int streamed_panels;  // the most that a task may take, of an integer matrix times one row
 
     void (*rope)(float* head, const float* angles, const Cache& cache);
     void (*store_kv)(const float* key, const float* value, const Cache& cache, uint8_t* record,

@@ -8,6 +8,7 @@ namespace {
 constexpr size_t kPreparedBytes = 512 << 10;  // a round's inputs should stay in a core's cache
 constexpr int kTaskRows = 48;                 // a whole number of tiles on x86
 constexpr int kFewestRoundRows = 2 * kTaskRows;  // or reading the weights again would dominate
+constexpr int kFewestThreadTasks = 4;            // or threads would finish far apart
 constexpr size_t kExpertActivationBytes = 8 << 20;
 
 int padded_inputs(const Matrix& matrix) { return matrix.steps * matrix.step_inputs; }
@@ -81,7 +82,7 @@ class Multiplier {
         size_t offset;
         int rows, first_pointer, column;
         Epilogue epilogue;
-        int first_task = 0;
+        int first_task = 0, spacing = 0;
     };
 
     Device& device;
@@ -134,10 +135,15 @@ class Multiplier {
     }
 
     void multiply(std::vector<Product>& list, const uint8_t* prepared) {
-        int tasks = 0;
+        int panels = 0, tasks = 0;
+        for (const Product& product : list) panels += product.matrix->panels;
+        const int together =
+            std::clamp(panels / (kFewestThreadTasks * device.pool.threads()), 1, device.isa.streamed_panels);
         for (Product& product : list) {
+            const bool streams = product.matrix->integer && product.rows == 1;
+            product.spacing = divide_up(product.matrix->panels, streams ? together : 1);
             product.first_task = tasks;
-            tasks += product.matrix->panels * divide_up(product.rows, kTaskRows);
+            tasks += product.spacing * divide_up(product.rows, kTaskRows);
         }
         device.pool.run(tasks, [&](int task, int) {
             const Product& product = std::partition_point(list.begin(), list.end(), [&](const Product& p) {
@@ -149,6 +155,7 @@ class Multiplier {
             device.isa.multiply({
                 .matrix = product.matrix,
                 .panel = own / shares,
+                .spacing = product.spacing,
                 .input = prepared + product.offset + first * stride,
                 .input_stride = stride,
                 .out = &outputs[product.first_pointer + first],

@@ -32,7 +32,8 @@ struct Tile {
     const uint8_t* input;
     size_t input_stride;
     Prefetch prefetch;
-    float (*sums)[kPanelColumns];
+    float (*sums)[kPanelColumns];  // by panel, then by row
+    size_t panel_gap = 0;
 };
 
 // What is taken off each code as it is loaded.
@@ -102,16 +103,48 @@ INLINE void dot_step(const uint8_t* words, const Step* const (&x)[Rows], Words (
     }
 }
 
-template <Encoding E, bool HasZeros, int Rows, int Halves, int Lines>
-void integer_tile(const Tile& tile, int first_half, Prefetch prefetch) {
+// Adds one step of one panel to `totals`.
+template <Encoding E, bool HasZeros, int Rows, int Halves>
+INLINE void integer_step(const Matrix& matrix, const uint8_t* header, const uint8_t* words, int first_half,
+                         const Step* const (&x)[Rows], Floats (&totals)[Rows][Halves]) {
     constexpr bool short_sums = E == Encoding::Int4 && native::kShortNibbleSums;
+    Words sums[Rows][Halves];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+        UNROLL for (int h = 0; h < Halves; ++h) {
+            sums[r][h] = splat_word(short_sums || HasZeros ? 0 : x[r]->offset);
+        }
+    }
+    dot_step<E>(words + first_half * kLineBytes, x, sums);
+    UNROLL for (int h = 0; h < Halves; ++h) {
+        const Floats scales = load_scales(matrix, header, first_half + h);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+            Words sum = sums[r][h], offset = splat_word(x[r]->offset);
+            if constexpr (HasZeros) {
+                const Words zeros = load_zeros(matrix, header, first_half + h);
+                offset = offset * (zeros - splat_word(code_shift(E)));
+            }
+            if constexpr (short_sums) {
+                sum = dot_pairs(offset, sum, splat_word(0x00010001));
+            } else if constexpr (HasZeros) {
+                sum = sum + offset;
+            }
+            totals[r][h] = fma(to_floats(sum), scales * splat(x[r]->scale), totals[r][h]);
+        }
+    }
+}
+
+// Several panels are read side by side, and left to the CPU's own prefetcher.
+template <Encoding E, bool HasZeros, int Rows, int Halves, int Lines, int Panels = 1>
+void integer_tile(const Tile& tile, int first_half, Prefetch prefetch) {
     constexpr int step_bytes = (E == Encoding::Int4 ? 4 : 8) * kPanelWordBytes;
     const Matrix& matrix = tile.matrix;
     const Step* x[Rows];
-    Floats totals[Rows][Halves];
+    Floats totals[Panels][Rows][Halves];
     UNROLL for (int r = 0; r < Rows; ++r) {
         x[r] = reinterpret_cast<const Step*>(tile.input + r * tile.input_stride);
-        UNROLL for (int h = 0; h < Halves; ++h) totals[r][h] = splat(0.0f);
+        UNROLL for (int p = 0; p < Panels; ++p) {
+            UNROLL for (int h = 0; h < Halves; ++h) totals[p][r][h] = splat(0.0f);
+        }
     }
     const uint8_t *words = tile.groups, *header = nullptr;
     for (int left = matrix.steps, left_in_group = 0; left > 0; --left, --left_in_group) {
@@ -120,36 +153,19 @@ void integer_tile(const Tile& tile, int first_half, Prefetch prefetch) {
             words += matrix.header_bytes;
             left_in_group = matrix.group_steps;
         }
-        prefetch.step<Lines>();
-        Words sums[Rows][Halves];
-        UNROLL for (int r = 0; r < Rows; ++r) {
-            UNROLL for (int h = 0; h < Halves; ++h) {
-                sums[r][h] = splat_word(short_sums || HasZeros ? 0 : x[r]->offset);
-            }
-        }
-        dot_step<E>(words + first_half * kLineBytes, x, sums);
-        UNROLL for (int h = 0; h < Halves; ++h) {
-            const Floats scales = load_scales(matrix, header, first_half + h);
-            UNROLL for (int r = 0; r < Rows; ++r) {
-                Words sum = sums[r][h], offset = splat_word(x[r]->offset);
-                if constexpr (HasZeros) {
-                    const Words zeros = load_zeros(matrix, header, first_half + h);
-                    offset = offset * (zeros - splat_word(code_shift(E)));
-                }
-                if constexpr (short_sums) {
-                    sum = dot_pairs(offset, sum, splat_word(0x00010001));
-                } else if constexpr (HasZeros) {
-                    sum = sum + offset;
-                }
-                totals[r][h] = fma(to_floats(sum), scales * splat(x[r]->scale), totals[r][h]);
-            }
+        if constexpr (Panels == 1) prefetch.step<Lines>();
+        UNROLL for (int p = 0; p < Panels; ++p) {
+            const size_t on = p * tile.panel_gap;
+            integer_step<E, HasZeros>(matrix, header + on, words + on, first_half, x, totals[p]);
         }
         words += step_bytes;
         UNROLL for (int r = 0; r < Rows; ++r) ++x[r];
     }
-    UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int h = 0; h < Halves; ++h) {
-            store(tile.sums[r] + (first_half + h) * kLanes, totals[r][h]);
+    UNROLL for (int p = 0; p < Panels; ++p) {
+        UNROLL for (int r = 0; r < Rows; ++r) {
+            UNROLL for (int h = 0; h < Halves; ++h) {
+                store(tile.sums[p * Rows + r] + (first_half + h) * kLanes, totals[p][r][h]);
+            }
         }
     }
 }
@@ -263,19 +279,22 @@ void run_any_tile(const Tile& tile, int rows) {
     }
 }
 
-INLINE void finish_row(const PanelTask& task, const float* sums, const float* bias, float* out) {
+INLINE void finish_row(const PanelTask& task, int panel, const float* sums, float* out) {
+    const Matrix& matrix = *task.matrix;
+    const uint8_t* start = matrix.data + panel * matrix.panel_bytes;
+    const float* bias = matrix.has_bias ? reinterpret_cast<const float*>(start) : nullptr;
     Floats halves[2];
     UNROLL for (int h = 0; h < 2; ++h) {
         halves[h] = load(sums + h * kLanes);
         if (bias) halves[h] = halves[h] + load(bias + h * kLanes);
     }
-    const int outputs = task.matrix->outputs;
+    const int outputs = matrix.outputs;
     if (task.epilogue == Epilogue::GatePair) {
-        const int column = task.panel * kLanes;
+        const int column = panel * kLanes;
         return store_some(out + column, silu(halves[0]) * halves[1], outputs - column);
     }
     UNROLL for (int h = 0; h < 2; ++h) {
-        const int column = task.panel * kPanelColumns + h * kLanes;
+        const int column = panel * kPanelColumns + h * kLanes;
         if (task.epilogue == Epilogue::GateByOutput) {
             halves[h] = silu(load_some(out + column, outputs - column)) * halves[h];
         }
@@ -283,10 +302,34 @@ INLINE void finish_row(const PanelTask& task, const float* sums, const float* bi
     }
 }
 
+// One row waits on memory alone.
+template <int Panels>
+void stream_panels(const PanelTask& task, const uint8_t* groups) {
+    using enum Encoding;
+    const Matrix& matrix = *task.matrix;
+    alignas(kLineBytes) float sums[Panels][kPanelColumns];
+    const Tile tile{matrix, groups, task.input, task.input_stride, {}, sums, task.spacing * matrix.panel_bytes};
+    const auto int4 = matrix.has_zeros ? integer_tile<Int4, true, 1, 2, 0, Panels>
+                                       : integer_tile<Int4, false, 1, 2, 0, Panels>;
+    const auto int8 = matrix.has_zeros ? integer_tile<Int8, true, 1, 2, 0, Panels>
+                                       : integer_tile<Int8, false, 1, 2, 0, Panels>;
+    (matrix.encoding == Int4 ? int4 : int8)(tile, 0, {});
+    for (int p = 0; p < Panels; ++p) {
+        finish_row(task, task.panel + p * task.spacing, sums[p], task.out[0] + task.column);
+    }
+}
+
 void multiply(const PanelTask& task) {
     const Matrix& matrix = *task.matrix;
     const uint8_t* panel = matrix.data + task.panel * matrix.panel_bytes;
-    const float* bias = matrix.has_bias ? reinterpret_cast<const float*>(panel) : nullptr;
+    const uint8_t* groups = matrix.has_bias ? panel + kPanelWordBytes : panel;
+    if constexpr (native::kStreamedPanels > 1) {
+        if (const int further = (matrix.panels - 1 - task.panel) / task.spacing) {
+            return with_count<native::kStreamedPanels>(1 + further, [&](auto count) {
+                stream_panels<decltype(count)::value>(task, groups);
+            });
+        }
+    }
     const int most = matrix.integer ? native::kIntegerRows : native::kFloatRows;
     const int tiles = (task.rows + most - 1) / most;
 
@@ -298,12 +341,11 @@ void multiply(const PanelTask& task) {
     const int stride = int(matrix.panel_bytes / (size_t(matrix.steps) * passes));
 
     alignas(kLineBytes) float sums[greater(native::kIntegerRows, native::kFloatRows)][kPanelColumns];
-    Tile tile{matrix, bias ? panel + kPanelWordBytes : panel, task.input, task.input_stride,
-              {ahead, stride}, sums};
+    Tile tile{matrix, groups, task.input, task.input_stride, {ahead, stride}, sums};
     for (int row = 0, left = tiles; left > 0; --left) {
         const int rows = (task.rows - row + left - 1) / left;
         run_any_tile(tile, rows);
-        for (int r = 0; r < rows; ++r) finish_row(task, sums[r], bias, task.out[row + r] + task.column);
+        for (int r = 0; r < rows; ++r) finish_row(task, task.panel, sums[r], task.out[row + r] + task.column);
         row += rows;
         tile.input += rows * task.input_stride;
         tile.prefetch.next += stride * matrix.steps;

@@ -6,6 +6,7 @@ namespace {
 namespace native {
 
 constexpr int kIntegerRows = 1, kFloatRows = 1, kPairRows = 1;
+constexpr int kStreamedPanels = 1;
 constexpr int kAccumulators = 1, kPairVectors = 1;
 constexpr bool kSignedBytes = true, kShortNibbleSums = false;
 

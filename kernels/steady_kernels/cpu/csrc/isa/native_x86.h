@@ -17,6 +17,12 @@ constexpr int kIntegerRows = 4, kFloatRows = 6, kPairRows = 6;
 constexpr int kAccumulators = 4, kPairVectors = 1;
 #endif
 
+#if defined(__AVX512F__) || defined(__AVXVNNI__)
+constexpr int kStreamedPanels = 1;
+#else
+constexpr int kStreamedPanels = 3;  // Zen 3 reads three streams faster than one that is prefetched
+#endif
+
 INLINE NativeFloats fma(NativeFloats a, NativeFloats b, NativeFloats c) {
     return X86(fmadd_ps)(a, b, c);
 }

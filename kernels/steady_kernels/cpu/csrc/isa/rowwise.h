@@ -54,7 +54,7 @@ uint32_t read_lines(const uint8_t* memory, size_t lines) {
     Words sum = splat_word(0);
     for (size_t at = 0; at < length; at += kLineBytes) {
         UNROLL for (int s = 0; s < streams; ++s) {
-            __builtin_prefetch(memory + s * length + at + 1024);
+            if constexpr (native::kStreamedPanels == 1) __builtin_prefetch(memory + s * length + at + 1024);
             sum = sum + load_words(memory + s * length + at);
         }
     }

@@ -13,6 +13,7 @@ extern const Isa STEADY_ISA = {
     .rotate = rotate,
     .quantize = quantize,
     .multiply = multiply,
+    .streamed_panels = native::kStreamedPanels,
     .rope = rope,
     .store_kv = store_kv,
     .attend = attend,
