@@ -17,7 +17,9 @@ serve: install
 
 install: .venv/installed kernels
 
-test: install .venv/group-test redis lint
+# The kernels build while the test tools install and lint.
+test: .venv/installed redis
+	@$(MAKE) --no-print-directory --jobs 2 kernels lint
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-slow: install .venv/group-test redis
@@ -65,8 +67,9 @@ redis:
 	STEADY_BUILD_CPU=0 $(INSTALL) --no-build-isolation --editable ".[worker]"
 	touch $@
 
+# Most of transformers is never imported, so compiling it all would only cost time.
 .venv/group-%: .venv/installed
-	$(INSTALL) --group $*
+	$(INSTALL) --no-compile --group $*
 	touch $@
 
 protos: build/protoc/ready
