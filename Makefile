@@ -42,8 +42,9 @@ format: .venv/group-test
 	$(BIN)/ruff check --fix .
 
 # Ninja knows what is stale, so this costs nothing when no C++ file has changed.
+# It cannot join an older make's job server, so it is not told of one.
 kernels: build/kernels/build.ninja
-	@$(BIN)/cmake --build build/kernels
+	@MAKEFLAGS= $(BIN)/cmake --build build/kernels
 
 build/kernels/build.ninja: .venv/installed
 	$(BIN)/cmake -S kernels -B build/kernels -G Ninja -DSTEADY_IN_PLACE=ON \
