@@ -92,10 +92,10 @@ class ChoiceWriter:
             reason = public.FINISH_REASON_STOP
         if self._parser is not None:
             self._parser.finish(out)
-            # A caller's own stop may fall inside a call, which nobody should then run.
-            cut = out.HasField("stopped_at") and not self._parser.last_call_is_whole
-            if self._parser.made_calls and reason == public.FINISH_REASON_STOP and not cut:
-                reason = public.FINISH_REASON_TOOL_CALLS
+            if self._parser.made_calls and reason == public.FINISH_REASON_STOP:
+                # A caller's own stop may fall inside a call, which nobody should then run.
+                cut = out.HasField("stopped_at") and not self._parser.last_call_is_whole
+                reason = reason if cut else public.FINISH_REASON_TOOL_CALLS
         self.finish_reason = out.finish_reason = reason
 
     def text(self, text: str) -> None:
